@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from vmfl.engine.losses import Loss
+from vmfl.engine.span import savings
 from vmfl.engine.trace import Observer
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -69,6 +70,34 @@ def test_small_clients_share_their_dense_weights(width):
     lanes = make_lanes([3, 9, 12, 5, 7, 8, 2], 4, epochs=2, lr=[0.1, 0.2, 0.1, 0.05, 0.1, 0.1, 0.3])
     trainer, _ = assert_matches_plain_loop(*zoo.case(zoo.mlp, zoo.VECTOR, 46), lanes, 4, width=width)
     assert all(form.shared == ("0.weight", "2.weight") and p.replay for form, p in trainer._programs.items())
+
+
+def wide_images():
+    return nn.Sequential(nn.Flatten(), nn.Linear(768, 20), nn.Tanh(), nn.Linear(20, 3))
+
+
+def wide_with_batch_norm():
+    return nn.Sequential(nn.Flatten(), nn.Linear(768, 20, bias=False), nn.BatchNorm1d(20), nn.Linear(20, 3))
+
+
+@pytest.mark.parametrize(
+    "hyper", [{}, {"weight_decay": 0.1, "prox_mu": [0, 1, 2, 0, 1]}, {"momentum": 0.5, "prox_mu": 1}]
+)
+@pytest.mark.parametrize(("model", "width"), [(wide_images, 1), (wide_images, 3), (wide_with_batch_norm, 3)])
+def test_many_epochs_train_the_first_layer_in_the_span_of_the_samples(model, width, hyper, caplog, monkeypatch):
+    monkeypatch.setattr("vmfl.engine.span._CHUNK", -1e9)  # it pays even for so few lanes
+    lanes = make_lanes([5, 14, 1, 38, 8], 8, epochs=4, group=[0, 1, 0, 1, 1], lr=0.01, **hyper)
+    trainer, _ = assert_matches_plain_loop(*zoo.case(model, (3, 16, 16), 66), lanes, 8, width=width)
+    assert all(form.inlet and program.replay for form, program in trainer._programs.items()) and not caplog.records
+
+
+def test_a_span_is_for_small_clients_with_several_epochs():
+    def classes(sizes, epochs):
+        lanes = make_lanes(sizes, 10, epochs)
+        return savings(lanes, 10 * lanes.steps, (10, 784))[0].tolist()
+
+    assert classes([20] * 40 + [60] * 20 + [2000], 10) == [5] * 40 + [6] * 20 + [0]
+    assert classes([20] * 40, 1) == [0] * 40
 
 
 def test_convolution_as_a_product_of_patches(caplog):
@@ -243,6 +272,21 @@ def test_unusual_forward_passes(name, adam, caplog):
     lanes = make_lanes([9, 21], 4, lr=0.05, eps=0.01)
     assert_matches_plain_loop(*zoo.case(ODD[name], zoo.VECTOR, 30), lanes, 4, adam=adam)
     assert "falling back" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("body", "inlet"),
+    [
+        (lambda s, x: s.a(x.view(len(x), 8, 8).flatten(1)), True),
+        (lambda s, x: s.a(x.clamp_max(100)), False),  # changes nothing in the samples tried
+        (lambda s, x: s.a(x.clamp_max_(100)), False),
+        (lambda s, x: s.a(x) + (x[:, :8] > 100), False),
+        (lambda s, x: s.a(x) + s.b(x), False),
+    ],
+)
+def test_only_the_sole_reader_of_the_samples_is_an_inlet(body, inlet):
+    trainer = make_trainer(*zoo.case(lambda: Odd(body), zoo.VECTOR, 8), make_lanes([8], 4), 4)
+    assert trainer.traits.inlet == (("a.weight", (64,)) if inlet else None)
 
 
 def test_a_loss_that_couples_samples_is_not_padded():

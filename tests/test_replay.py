@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from vmfl.engine import kernels
+from vmfl.engine import kernels, tiles
 from vmfl.engine.dense import Factors
 from vmfl.engine.images import channels_last, relu_after_pooling
 from vmfl.engine.intercept import Intercept
@@ -34,8 +34,9 @@ def test_one_replay_serves_every_size(lanes, rows):
     fixed, state, (x,) = example(lanes, rows, 0)
     eager = accumulate(fixed, {"total": state["total"].clone()})
     replayed = replay(accumulate, example)(fixed, state, lanes, rows)
-    for batch in (x, 3 * x):
-        torch.testing.assert_close(replayed(0, batch), eager(batch))
+    torch.testing.assert_close(replayed(0, 1, x), eager(x))
+    batches = [3 * x, -x, x + 1]  # several steps in one call
+    torch.testing.assert_close(replayed(0, 3, torch.cat(batches)), torch.cat([eager(batch) for batch in batches]))
 
 
 @pytest.mark.parametrize(
@@ -69,6 +70,36 @@ def test_products_through_onednn(lanes, size):
         batched, adds = kernel.__name__.startswith("b"), "add" in kernel.__name__
         arguments = [tensor if batched else tensor[0] for tensor in (bias, a.mT, b)[not adds :]]
         torch.testing.assert_close(kernel(*map(torch.clone, arguments)), operation(*map(torch.clone, arguments)))
+
+
+@pytest.mark.parametrize(
+    ("conv", "pool", "fused"),
+    [
+        ({"padding": 1}, nn.MaxPool2d(2), True),
+        ({"groups": 2, "dilation": 2, "bias": False}, nn.MaxPool2d(3, 2, 1, ceil_mode=True), True),
+        ({"stride": (1, 2)}, nn.AvgPool2d(2), False),
+    ],
+)
+@pytest.mark.parametrize("rows", [2, 23])  # one tile, and several of unequal size
+def test_convolution_and_pooling_a_tile_at_a_time(conv, pool, fused, rows, caplog):
+    caplog.set_level("DEBUG", "vmfl")
+    torch.manual_seed(0)
+    layers = nn.Sequential(nn.Conv2d(4, 32, 3, **conv), pool).double()
+
+    def step(x):
+        y = layers(x := x.detach().requires_grad_())
+        grads = torch.autograd.grad(y.square().sum(), [x, *layers.parameters()])
+        return torch.cat([tensor.detach().flatten() for tensor in (y, *grads)])
+
+    def images(lanes, rows, past):
+        return {}, {}, [torch.randn(rows, 33, 32, 4, dtype=torch.float64).permute(0, 3, 1, 2)]
+
+    x = images(1, rows, 0)[2][0]
+    torch.testing.assert_close(replay(lambda *_: step, images)({}, {}, 1, rows)(0, 1, x), step(x), rtol=1e-5, atol=1e-5)
+    trace = record(lambda: step(x), [x])
+    tiles.tiled(trace)
+    assert ({tiles.conv_pool, tiles.conv_pool_backward} <= {op.function for op in trace.ops}) == fused
+    assert not caplog.records
 
 
 def test_factors_stand_for_their_product():

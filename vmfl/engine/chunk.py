@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -12,16 +11,15 @@ from torch import Tensor
 
 from vmfl.data.feed import Feed, upload
 from vmfl.engine.dense import Factors
+from vmfl.engine.gather import batches, block_size
 from vmfl.engine.graphs import Graphs
-from vmfl.engine.schedule import Call, Lanes, Schedule, schedule
+from vmfl.engine.schedule import Lanes, Schedule, schedule
+from vmfl.engine.span import Span
 from vmfl.engine.step import Step, Tensors
 from vmfl.engine.survey import Traits, seed_generators
-from vmfl.ragged import ranges
 
 HYPER = ("lr", "momentum", "weight_decay", "prox_mu", "eps")
 LOSS_FLOOR = 1e-8
-_BLOCK_BYTES = {"cpu": 2**19, "cuda": 2**27}  # of samples gathered at once
-_TABLE_BYTES = 2**25  # up to this, samples that are used several times are decoded only once
 
 
 class Outcome(NamedTuple):
@@ -62,7 +60,7 @@ class Program:
             if name in model.params:
                 state |= {f"{slot}/{name}": new(f"{slot}/{name}", start).zero_() for slot in optimizer.slots}
                 if optimizer.proximal:
-                    fixed[f"start/{name}"] = new(f"start/{name}", start).copy_(weight)
+                    fixed[f"anchor/{name}"] = new(f"anchor/{name}", start).copy_(optimizer.anchor(name, weight, fixed))
         return fixed, state
 
     def history(self, lanes: int, samples: int) -> dict[str, Factors]:
@@ -82,16 +80,22 @@ class Program:
             yield from (factor[lanes, seen : seen + new] for factor in factors)
 
     def __call__(self, starts: Tensors, lanes: Lanes, norms: bool = False, sample_losses: bool = False) -> Outcome:
-        device = self.step.model.device
+        device, form = self.step.model.device, self.step.form
+        span, trained = None, dict(starts)
+        if form.inlet:
+            span = Span(self.feed, lanes, _picker(lanes.group, device)(starts[form.inlet.name]))
+            trained[form.inlet.name] = span.first_mix().expand(len(starts[form.inlet.name]), -1, -1)
+        block = block_size(self.feed, span)
         plan = schedule(
             lanes,
             self.batch_size,
             pad=self.traits.paddable,
             fewest_rows=self.traits.fewest_rows,
             fixed_shapes=isinstance(self.replay, Graphs),
+            block=block if self.replay and device.type == "cpu" and not form.shared else 1,
         )
         hyper = upload(np.array([lanes.hyper[name] for name in HYPER], np.float32), device)
-        fixed, state = self.allocate(starts, lanes.group, hyper)
+        fixed, state = self.allocate(trained, lanes.group, hyper)
         stride = max((call.rows for call in plan.calls), default=0)
         history = self.history(len(lanes), int(lanes.steps[0]) * stride)
 
@@ -101,10 +105,10 @@ class Program:
             if self.replay and rows > 1:  # a trace says nothing about code that treats an axis of size 1 apart
                 return self.replay(*views, high - low, rows)
             eager = self.step(*views)
-            return lambda past, *batch: eager(*batch)
+            return lambda past, steps, *batch: eager(*batch)
 
         losses, live = [torch.empty(0, device=device)], len(lanes)
-        for i, ((step, low, high, rows, alive), *batch) in enumerate(self._batches(lanes, plan)):
+        for i, ((step, steps, low, high, rows, alive), *batch) in enumerate(batches(self.feed, lanes, plan, span)):
             if alive < min(live, high):
                 fixed["lr"][alive:].zero_()
                 live = alive
@@ -112,35 +116,10 @@ class Program:
                 seed_generators(int(plan.step_keys[i]), device)
             if history:
                 batch += self.windows(history, slice(low, high), step * stride, rows)
-            losses.append(bound(low, high, rows)(step * stride, *batch))
+            losses.append(bound(low, high, rows)(span.inputs.shape[1] if span else step * stride, steps, *batch))
+        if span and form.inlet:
+            state[f"weight/{form.inlet.name}"] = span.weights(state[f"weight/{form.inlet.name}"])
         return self._fold(starts, lanes, plan, state, history, torch.cat(losses), norms, sample_losses)
-
-    def _batches(self, lanes: Lanes, plan: Schedule) -> Iterator[tuple[Call, Tensor, Tensor, Tensor, Tensor]]:
-        feed, device = self.feed, self.feed.device
-        samples = lanes.samples[ranges(lanes.first, lanes.sizes)].astype(np.int64, copy=False)
-        rows = upload(samples[plan.position], feed.store)
-        reused = len(plan.position) > 2 * len(samples) and len(samples) * feed.sample_bytes <= _TABLE_BYTES
-        table = feed.decode(upload(samples, feed.store)) if reused and not feed.augment else None
-        positions = rows if table is None else upload(plan.position, device)
-        sample_keys = upload(plan.sample_keys, device) if feed.augment else None
-
-        counts = [(call.high - call.low) * call.rows for call in plan.calls]
-        if not counts:
-            return
-        targets = feed.y[rows.to(device, non_blocking=True)].split(counts)
-        shares = upload(plan.share, device).split(counts)
-        keys = upload(plan.step_keys, device).split([call.high - call.low for call in plan.calls])
-        ends = np.cumsum([0, *counts])
-        block = max(1, _BLOCK_BYTES.get(device.type, 2**19) // feed.sample_bytes)
-        cuts = [0, *(np.flatnonzero(np.diff(ends[:-1] // block)) + 1).tolist(), len(counts)]
-        for first, last in pairwise(cuts):
-            span, calls = slice(ends[first], ends[last]), slice(first, last)
-            if table is None:
-                x = feed.decode(positions[span], None if sample_keys is None else sample_keys[span])
-            else:
-                x = table.index_select(0, positions[span])
-            inputs = feed.shaped(x).split_with_sizes(counts[calls])
-            yield from zip(plan.calls[calls], inputs, targets[calls], shares[calls], keys[calls], strict=True)
 
     def _fold(
         self,

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from vmfl.engine.intercept import Call, Rule, all_lanes
-from vmfl.engine.kernels import has_onednn, mm
+from vmfl.engine.kernels import product
 
 
 class Factors(NamedTuple):
@@ -28,7 +28,6 @@ class Factors(NamedTuple):
 
     def weighted_sum(self, weight: Tensor) -> Tensor:
         """The sum over lanes, as one large product."""
-        product = mm if has_onednn(self.inputs) else torch.mm
         return product((self.grads * weight[:, None, None]).flatten(0, 1).T, self.inputs.flatten(0, 1))
 
 
@@ -45,14 +44,18 @@ def factored(
     names: Mapping[int, str],
     weights: Mapping[str, Tensor],
     past: Mapping[str, Factors],
+    given: Mapping[str, Tensor],
     taps: dict[str, Tap],
 ) -> Rule:
-    """Run the layers in `names` (by the id of one lane's weight) from `weights` and `past`, and fill in `taps`."""
+    """Run the layers in `names` (by the id of one lane's weight) from `weights` and `past`, and fill in `taps`.
+
+    A layer in `given` takes those inputs instead of its own, and keeps their precision.
+    """
 
     def layer(name: str, x: Tensor, bias: Tensor | None) -> Tensor:
-        rows = x.reshape(len(x), -1, x.shape[-1]).to(dtype)
-        weight = weights[name].to(dtype)
-        bias = rows.new_zeros(1, 1, 1) if bias is None else bias[:, None].to(dtype)
+        rows = given[name] if name in given else x.reshape(len(x), -1, x.shape[-1]).to(dtype)
+        weight = weights[name].to(rows.dtype)
+        bias = rows.new_zeros(1, 1, 1) if bias is None else bias[:, None].to(rows.dtype)
         if not bias.requires_grad:  # so that the outputs have a gradient even in a first layer
             bias = bias.detach().requires_grad_()
         if name in past:
@@ -62,7 +65,7 @@ def factored(
         else:
             y = torch.baddbmm(bias, rows, weight.mT)
         taps[name] = Tap(rows.detach(), get_gradient_edge(y))
-        return y.view(*x.shape[:-1], -1)
+        return y.to(dtype).view(*x.shape[:-1], -1)
 
     def linear(call: Call, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if id(weight) not in names:

@@ -21,14 +21,16 @@ from vmfl.engine.survey import Traits, seed_generators
 from vmfl.engine.workers import Job, Workers
 
 Metric = Callable[[Any, Tensor], Tensor]
-_BATCH_BYTES = {"cpu": 2**22, "cuda": 2**29}
+_BATCH_BYTES = {"cpu": 3 * 2**18, "cuda": 2**29}
 _BATCHES_A_JOB = 16
 
 
 class Evaluator:
     def __init__(self, model: Model, traits: Traits, feed: Feed, *, bf16: bool = False, fast: bool = True) -> None:
         self.model, self.traits = model, traits
-        self.rows = max(32, _BATCH_BYTES[model.device.type] // (traits.activation_bytes + feed.sample_bytes))
+        # A batch should fit in the cache, but also be worth the pass over the weights.
+        room = max(_BATCH_BYTES[model.device.type], min(8 * model.bytes, 2**22))
+        self.rows = max(32, room // (traits.activation_bytes + feed.sample_bytes))
         self._key = torch.zeros((), dtype=torch.int64, device=model.device)
         self._form = Form(stacked=False, noisy=traits.noisy, bf16=bf16)
         self._replay = None
@@ -86,7 +88,7 @@ class Evaluator:
 
         def run(x: Tensor) -> Any:
             if self._replay and len(x) > 1:
-                return self._replay(tensors, {}, 1, len(x))(0, x)
+                return self._replay(tensors, {}, 1, len(x))(0, 1, x)
             return self._forward(self._form, tensors, x)
 
         return run
@@ -103,7 +105,7 @@ class Evaluator:
             lambda lanes, rows, past: (tensors, {}, [feed.example(rows)[0]]),
         )
         x, _ = feed.example(9, skip=7)
-        found, expected = traced(tensors, {}, 1, len(x))(0, x), self._forward(self._form, tensors, x)
+        found, expected = traced(tensors, {}, 1, len(x))(0, 1, x), self._forward(self._form, tensors, x)
         tolerance = 0.05 if form.bf16 else 0.01 if x.is_cuda else 1e-4
         return traced if (found - expected).norm() <= tolerance * expected.norm() else None
 

@@ -51,13 +51,13 @@ class Graphs:
     def __call__(self, fixed: Tensors, state: Tensors, lanes: int, rows: int) -> Callable[..., Tensor]:
         shape = fixed["lr"].storage_offset(), lanes, rows
 
-        def step(past: int, *batch: Tensor) -> Tensor:
+        def step(past: int, count: int, *batch: Tensor) -> Tensor:
             if shape not in self._graphs:
                 self._seen[shape] += 1
                 if self._seen[shape] == 1 or len(self._graphs) == MOST_GRAPHS:
-                    return self._bind(fixed, state, lanes, rows)(past, *batch)
+                    return self._bind(fixed, state, lanes, rows)(past, count, *batch)
                 held = [tensor.clone() for tensor in batch]
-                launch = capture(lambda: self._bind(fixed, state, lanes, rows)(past, *held), self._pool)
+                launch = capture(lambda: self._bind(fixed, state, lanes, rows)(past, count, *held), self._pool)
                 self._graphs[shape] = held, launch
             inputs, launch = self._graphs[shape]
             for target, tensor in zip(inputs, batch, strict=True):

@@ -1,4 +1,4 @@
-"""Matrix products through oneDNN, which on some processors is twice as fast in fp32 as the default BLAS.
+"""Faster CPU kernels, above all matrix products through oneDNN, which in fp32 can be twice as fast as the BLAS.
 
 A replay calls these in place of the ATen operations of the same names, so they keep to what TorchScript can compile.
 """
@@ -9,14 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vmfl.engine.trace import Trace, aten
+
+# A convolution's arguments after its tensors: stride, padding, dilation, transposed, output padding, groups.
+Geometry = tuple[list[int], list[int], list[int], bool, list[int], int]
+
 
 def has_onednn(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.dtype == torch.float32 and torch.backends.mkldnn.is_available()
 
 
 def _is_large(a: Tensor, b: Tensor) -> bool:
+    """A stack of products is also copied together, which only a long inner axis makes up for."""
     rows, inner = a.size(-2), a.size(-1)
-    return rows * inner * b.size(-1) >= 1_000_000 and min(rows, inner) >= 16
+    return rows * inner * b.size(-1) >= 1_000_000 and rows >= 8 and inner >= (96 if a.dim() == 3 else 16)
 
 
 def _onednn(a: Tensor, b: Tensor) -> Tensor:
@@ -42,10 +48,33 @@ def baddbmm(bias: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return bmm(a, b).add_(bias) if _is_large(a, b) else torch.baddbmm(bias, a, b)
 
 
-def baddbmm_(target: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    return target.add_(bmm(a, b)) if a.size(2) >= 48 and _is_large(a, b) else target.baddbmm_(a, b)
+def convolution_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, inputs_too: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A plain sum gives the bias's gradient several times faster than oneDNN does."""
+    found = aten.convolution_backward(grad, x, weight, None, *geometry, [inputs_too, True, False])
+    return found[0], found[1], grad.sum([0, 2, 3])
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """Of two matrices or two stacks of them, outside a replay."""
+    return (mm if a.dim() == 2 else bmm)(a, b) if has_onednn(a) else a @ b
 
 
 PRODUCTS: Mapping[Any, Callable[..., Tensor]] = {
-    getattr(torch.ops.aten, function.__name__).default: function for function in (mm, addmm, bmm, baddbmm, baddbmm_)
+    getattr(aten, function.__name__).default: function for function in (mm, addmm, bmm, baddbmm)
 }
+
+
+def substitute(trace: Trace, sizes: Trace) -> None:
+    """Put these functions into `trace`. Products that are tiny in its twin `sizes` keep clear of their checks."""
+    for i, (op, twin) in enumerate(zip(trace.ops, sizes.ops, strict=True)):
+        if op.function in PRODUCTS and not op.kwargs:
+            a, b = (sizes.tensors[value.number] for value in twin.args[-2:])
+            if has_onednn(a) and a.shape[-2:].numel() * b.shape[-1] >= 2**16:
+                trace.ops[i] = op._replace(function=PRODUCTS[op.function])
+        elif op.function is aten.convolution_backward.default and op.args[10][2]:
+            grad = trace.tensors[op.args[0].number]
+            if grad.is_cpu and grad.dim() == 4:
+                args = *op.args[:3], op.args[4:10], op.args[10][0]
+                trace.ops[i] = op._replace(function=convolution_backward, args=args)

@@ -33,6 +33,8 @@ def _over_labels(values: Tensor, targets: Tensor) -> Tensor:
 
 def cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
     """`outputs` has the shape of `targets` and then an axis of classes."""
+    if targets.dim() == 1 and outputs.shape[1] < 16:  # too few classes to fill a vector, so go along the samples
+        return F.nll_loss(outputs.T.log_softmax(0).T, targets, reduction="none")
     if targets.dim() == 1:
         return F.cross_entropy(outputs, targets, reduction="none")
     values = F.cross_entropy(outputs.flatten(0, -2), targets.flatten().clamp_min(0), reduction="none")

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from vmfl.engine.dense import Factors
+from vmfl.engine.span import Picks
 
+Gradient = Tensor | Factors | Picks
 ADAM_BETAS = 0.9, 0.999
 
 
@@ -29,9 +31,14 @@ class Optimizer:
         """Whether this parameter moves by -lr x gradient and nothing else."""
         return not (self.slots or self.proximal or name in self.decayed)
 
-    def step(
-        self, grads: Mapping[str, Tensor | Factors], state: Mapping[str, Tensor], fixed: Mapping[str, Tensor]
-    ) -> None:
+    def anchor(self, name: str, start: Tensor, fixed: Mapping[str, Tensor]) -> Tensor:
+        """The point between `start` and zero to which the proximal term and weight decay pull together."""
+        return start * by_lane((fixed["prox_mu"] / self._pull(name, fixed)).nan_to_num(), start)
+
+    def _pull(self, name: str, fixed: Mapping[str, Tensor]) -> Tensor:
+        return fixed["weight_decay"] * float(name in self.decayed) + fixed["prox_mu"] * float(self.proximal)
+
+    def step(self, grads: Mapping[str, Gradient], state: Mapping[str, Tensor], fixed: Mapping[str, Tensor]) -> None:
         rate = -fixed["lr"]
         for name, grad in grads.items():
             weight = state[f"weight/{name}"]
@@ -57,18 +64,23 @@ class Optimizer:
         target: Tensor,
         scale: Tensor | None,
         name: str,
-        grad: Tensor | Factors,
+        grad: Gradient,
         weight: Tensor,
         fixed: Mapping[str, Tensor],
     ) -> None:
         """target += scale x (grad + weight_decay x weight + prox_mu x (weight - start)). `target` may be `weight`."""
         scale = torch.ones_like(fixed["lr"]) if scale is None else scale
-        pulls = [fixed["weight_decay"]] * (name in self.decayed) + [fixed["prox_mu"]] * self.proximal
-        if pulls:
-            target.addcmul_(weight, by_lane(scale * sum(pulls), weight))
-        if self.proximal:
-            target.addcmul_(fixed[f"start/{name}"], by_lane(-scale * fixed["prox_mu"], weight))
-        if isinstance(grad, Factors):
+        pull = by_lane(scale * self._pull(name, fixed), weight)
+        if self.proximal and target is weight:  # both terms in one pass over the weights
+            weight.lerp_(fixed[f"anchor/{name}"], -pull)
+        elif self.proximal:
+            target.addcmul_(weight, pull).addcmul_(fixed[f"anchor/{name}"], -pull)
+        elif name in self.decayed:
+            target.addcmul_(weight, pull)
+        if isinstance(grad, Picks):
+            columns = grad.columns[:, None].expand(-1, weight.shape[1], -1)
+            target.scatter_add_(2, columns, (grad.grads * by_lane(scale, weight)).mT)
+        elif isinstance(grad, Factors):
             target.baddbmm_((grad.grads * by_lane(scale, weight)).mT, grad.inputs.float())
         else:
             target.addcmul_(grad, by_lane(scale, weight))

@@ -12,30 +12,42 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from vmfl.engine.kernels import PRODUCTS, has_onednn
+from vmfl.engine.kernels import substitute
 from vmfl.engine.step import Bind, Tensors
+from vmfl.engine.tiles import tiled
 from vmfl.engine.trace import RESHAPES, Op, Trace, Untraceable, Value, aten, record
 
 log = logging.getLogger("vmfl")
 
 # Each size takes a pair of primes of its own, so that the ratio between the traces tells which sizes an integer holds.
+# `past` is the length of what a lane keeps in place of a dense layer's weights: its factors, or its span.
 SIZES = {"lanes": (2, 3), "rows": (5, 7), "past": (11, 13)}
 
 Example = Callable[..., tuple[Tensors, Tensors, Sequence[Tensor]]]  # (lanes, rows, past) -> fixed, state, batch
 
 
 def replay(bind: Bind, example: Example) -> Callable[..., Callable[..., Tensor]]:
-    """Like `bind`, except that the result also takes `lanes` and `rows`, and its step takes `past` first."""
+    """Like `bind`, except that the result also takes `lanes` and `rows`, and its step takes `past` and `count` first.
+
+    That step cuts each of its tensors into `count` batches, takes them in turn, and joins the results.
+    """
     traces = []
     for sizes in zip(*SIZES.values(), strict=True):
         fixed, state, batch = example(*sizes)
         inputs = [*fixed.values(), *state.values(), *batch]
         traces.append(record(lambda: bind(fixed, state)(*batch), inputs))  # noqa: B023 (called at once)
+    if len({tuple((op.function, op.outputs) for op in trace.ops) for trace in traces}) > 1:
+        raise Untraceable("its operations change from one batch to the next")
+    for trace in traces:
+        tiled(trace)
+    for trace in traces:
+        substitute(trace, traces[-1])
     return _Writer(*traces).compile(list(fixed), list(state))
 
 
@@ -44,8 +56,6 @@ class _Writer:
         self.trace, self.twin = trace, twin
         self.names: dict[str, Any] = {"partial": partial, "torch": torch}
         self.written = {trace.memory(value) for op in trace.ops for value in op.writes}
-        if [(op.function, op.outputs) for op in trace.ops] != [(op.function, op.outputs) for op in twin.ops]:
-            raise Untraceable("its operations change from one batch to the next")
         for value in {value for op in trace.ops for value in op.inputs}.intersection(trace.constants):
             tensor, other = trace.tensors[value.number], twin.tensors[value.number]
             if trace.memory(value) in self.written or not (tensor is other or torch.equal(tensor, other)):
@@ -73,19 +83,25 @@ class _Writer:
                 each.append((line, op))
         bound_values = sorted({value for _, op in each for value in op.inputs} & known, key=lambda value: value.number)
         given = [*(f"v{value.number}" for value in bound_values), "lanes", "rows"]
-        parameters = [*given, "past", *(f"v{value.number}" for value in batch)]
+        names = [f"v{value.number}" for value in batch]
+        used = [f"v{value.number}" for value in batch if any(value in op.inputs for _, op in each)]
+        arguments = ", ".join([*given, "past", *(f"{name}s[i]" for name in used)])
         step = [
-            f"def step({', '.join(name if name[0] == 'v' else f'{name}: int' for name in parameters)}):",
+            f"def step({_typed([*given, 'past', *used])}):",
             *(f"    {line}" for line in _freeing(each, keep={*known, trace.result})),
             f"    return v{trace.result.number}",
+            f"def steps({_typed([*given, 'past', 'count', *names])}):",
+            *(f"    {name}s = {name}.chunk(count)" for name in used),
+            f"    results = [step({arguments}) for i in range(count)]",
+            "    return results[0] if count == 1 else torch.cat(results)",
         ]
         bind = [
             "def bind(fixed, state, lanes, rows):",
             *(f"    {line}" for line in once),
-            f"    return partial(step, {', '.join(given)})",
+            f"    return partial(steps, {', '.join(given)})",
         ]
         exec(compile("\n".join(step + bind), "<vmfl replay>", "exec"), self.names)
-        self.names["step"] = _without_interpreter("\n".join(step), self.names)
+        self.names["steps"] = _without_interpreter("\n".join(step), self.names)
         return self.names["bind"]
 
     def _line(self, op: Op, twin: Op, must_alias: bool) -> str:
@@ -96,15 +112,13 @@ class _Writer:
             function, arguments[1] = aten.view_copy, f"dtype={arguments[1]}"
         elif function in RESHAPES and not must_alias:
             function = aten.reshape  # a kernel may choose another layout when an axis has size 1
-        elif function in PRODUCTS and not op.kwargs:
-            a, b = (self.twin.tensors[value.number] for value in op.args[-2:])
-            function = PRODUCTS[function] if has_onednn(a) and a.shape[-2:].numel() * b.shape[-1] >= 2**16 else function
         targets = "".join(f"v{value.number}, " if value else "_, " for value in op.outputs)
         return f"{targets if op.unpack else targets[:-2]} = {self._name(function)}({', '.join(arguments)})"
 
     def _text(self, value: Any, twin: Any) -> str:
         if isinstance(value, (list, tuple)) and len(value) == len(twin):
-            return f"[{', '.join(self._text(*pair) for pair in zip(value, twin, strict=True))}]"
+            items = "".join(f"{self._text(*pair)}, " for pair in zip(value, twin, strict=True))
+            return f"[{items}]" if isinstance(value, list) else f"({items})"
         if value == twin:
             return _literal(value)
         if isinstance(value, int) and value:
@@ -116,10 +130,15 @@ class _Writer:
         raise Untraceable("it computes a number from the batch size")
 
     def _name(self, function: Any) -> str:
-        if function in PRODUCTS.values():
+        if isinstance(function, FunctionType):
             self.names[function.__name__] = function
             return function.__name__
         return f"torch.ops.{getattr(function, 'overloadpacket', function)}"
+
+
+def _typed(names: Sequence[str]) -> str:
+    """Parameters. TorchScript takes those without a type for tensors."""
+    return ", ".join(name if name[0] == "v" else f"{name}: int" for name in names)
 
 
 def _literal(value: Any) -> str:
@@ -153,13 +172,13 @@ def _without_interpreter(source: str, names: Mapping[str, Any]) -> Callable[...,
         unit = torch.jit.CompilationUnit()
         with warnings.catch_warnings(action="ignore"):  # that TorchScript is no longer developed
             unit.define(f"{source}\n", (vars(builtins) | dict(names)).get)
-        scripted = unit.step
+        scripted = unit.steps
     except Exception as error:
         log.debug("the replay stays in Python", exc_info=error)
-        return names["step"]
+        return names["steps"]
 
-    def step(*arguments: Any) -> Tensor:
+    def steps(*arguments: Any) -> Tensor:
         with torch.jit.optimized_execution(False):
             return scripted(*arguments)
 
-    return step
+    return steps

@@ -49,9 +49,10 @@ class Lanes:
 
 
 class Call(NamedTuple):
-    """One step of the lanes from `low` up to `high`, with `rows` samples each, padding included."""
+    """Steps of the lanes from `low` up to `high`, with `rows` samples each, padding included."""
 
-    step: int
+    step: int  # the first
+    steps: int
     low: int
     high: int
     rows: int
@@ -60,8 +61,8 @@ class Call(NamedTuple):
 
 class Schedule(NamedTuple):
     calls: list[Call]
-    step_keys: np.ndarray  # a key for each lane of each call
-    # One entry for each row of each lane of each call:
+    step_keys: np.ndarray  # a key for each lane of each step
+    # One entry for each row of each lane of each step:
     lane: np.ndarray
     position: np.ndarray  # in the lanes' samples laid end to end
     share: np.ndarray  # the sample's weight in its batch's mean loss; 0 for padding
@@ -81,11 +82,14 @@ def shuffles(lanes: Lanes, epochs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return item[np.lexsort((draws & (2**_DRAW_BITS - 1), passes))], draws
 
 
-def schedule(lanes: Lanes, batch_size: int, *, pad: bool, fewest_rows: int, fixed_shapes: bool = False) -> Schedule:
+def schedule(
+    lanes: Lanes, batch_size: int, *, pad: bool, fewest_rows: int, fixed_shapes: bool = False, block: int = 1
+) -> Schedule:
     """`lanes` come sorted by falling steps, so those still at work are always a prefix.
 
     With `pad`, a step is one call, and shorter batches repeat a sample at no weight. Without, neighbours with equally
     long batches share a call, and a batch under `fewest_rows` is skipped. `fixed_shapes` pads further, to few shapes.
+    Steps of one shape that follow each other become one call, within each `block` of samples.
     """
     per_epoch = -(-lanes.sizes // batch_size)
     epochs = -(-lanes.steps // per_epoch)
@@ -107,8 +111,10 @@ def schedule(lanes: Lanes, batch_size: int, *, pad: bool, fewest_rows: int, fixe
     rows = np.maximum.reduceat(real, heads) if len(heads) else heads
     if pad:
         rows = np.maximum(np.full_like(rows, rows.max()) if fixed_shapes else rows, 2)
-    columns = step[heads], lane[heads], lane[heads] + width, rows, live[step[heads]]
-    calls = zip(*(column.tolist() for column in columns), strict=True)
+    shapes = np.stack([lane[heads], lane[heads] + width, rows, live[step[heads]]])
+    alike = np.vstack([shapes, starts(rows * width) // block])
+    new = np.flatnonzero(np.diff(alike, prepend=-1).any(0) | (rows == 1))
+    calls = np.vstack([step[heads[new]], np.diff(new, append=len(heads)), shapes[:, new]]).T.tolist()
 
     entry, row = counting(np.repeat(rows, width))
     is_real = row < real[entry]
@@ -129,20 +135,24 @@ def _round_up(widths: np.ndarray) -> np.ndarray:
     return -(-widths // unit) * unit
 
 
-def chunks(lanes: Lanes, batch_size: int, width: int, workers: int, by_group: bool) -> list[np.ndarray]:
-    """Sort the lanes by falling steps, and cut them into chunks of at most `width` that share out well."""
-    order = np.lexsort((-lanes.sizes, -lanes.steps, lanes.group * by_group))
+def chunks(
+    lanes: Lanes, seen: np.ndarray, work: np.ndarray, kind: np.ndarray, width: int, workers: int
+) -> list[np.ndarray]:
+    """Sort the lanes by falling steps, and cut them into chunks of one `kind` and at most `width` that share out well.
+
+    A lane goes through `seen` samples, which cost as much as `work` ordinary ones.
+    """
+    order = np.lexsort((-lanes.sizes, -lanes.steps, kind))
     order = order[lanes.steps[order] > 0]
-    work = lanes.steps * np.minimum(lanes.sizes, batch_size)
-    fair_share = min((work.sum() + _OVERHEAD * (work.max() + (workers - 1) * work.mean())) / workers, _MOST_ROWS)
-    runs = np.split(order, np.flatnonzero(np.diff(lanes.group[order] * by_group)) + 1)
+    fair_share = min((work.sum() + _OVERHEAD * (seen.max() + (workers - 1) * seen.mean())) / workers, _MOST_ROWS)
+    runs = np.split(order, np.flatnonzero(np.diff(kind[order])) + 1)
     multiple = workers if len(runs) == 1 else 1
     cut = []
     for run in filter(len, runs):
         even = -(-len(run) // (-(-len(run) // (width * multiple)) * multiple))
         while len(run):
             costs = work[run[:even]]
-            count = max(1, int((_OVERHEAD * costs[0] + np.cumsum(costs) - costs / 2 <= fair_share).sum()))
+            count = max(1, int((_OVERHEAD * seen[run[0]] + np.cumsum(costs) - costs / 2 <= fair_share).sum()))
             cut.append(run[:count])
             run = run[count:]
     return cut

@@ -21,8 +21,9 @@ from vmfl.engine.intercept import Intercept, Rule
 from vmfl.engine.losses import Loss
 from vmfl.engine.model import Model
 from vmfl.engine.noise import keyed_noise
-from vmfl.engine.optimizers import Optimizer, by_lane
+from vmfl.engine.optimizers import Gradient, Optimizer, by_lane
 from vmfl.engine.precision import BF16
+from vmfl.engine.span import Inlet, Picks
 
 # vmap loops over the lanes inside an operation that it has no rule for, and says so at length each time.
 warnings.filterwarnings("ignore", "There is a performance drop because we have not yet implemented the batching rule")
@@ -44,6 +45,7 @@ class Form:
     unfold: bool = False
     dense: tuple[str, ...] = ()  # see dense.py
     shared: tuple[str, ...] = ()  # those of `dense` whose weights all lanes share
+    inlet: Inlet | None = None  # the one of `dense` that is trained in a span: see span.py
 
 
 def forward(
@@ -93,17 +95,22 @@ class Step:
         """`x`, `y` and `share` (a sample's weight in its lane's loss) are [lanes x batch, ...]; `keys` is [lanes].
 
         `history` has four tensors for each shared layer: the `Factors` so far, then room for this step's.
+        With an inlet, `x` is that layer's inputs, and `history` is each sample's column among them.
         """
         model, form, lanes = self.model, self.form, len(keys)
         past = {name: Factors(*history[4 * i : 4 * i + 2]) for i, name in enumerate(form.shared)}
         dense = {name: fixed[f"shared/{name}"] if name in past else state[f"weight/{name}"] for name in form.dense}
         params = {name: state[f"weight/{name}"].detach().requires_grad_() for name in model.params if name not in dense}
         tensors = params | {name: state[f"weight/{name}"] for name in model.buffers}
-        stand_ins = {name: weight if name in past else weight[0] for name, weight in dense.items()}
+        stand_ins = {name: share.new_empty(()).expand(model.params[name]) for name in dense}
+        given = {}
+        if form.inlet:
+            given[form.inlet.name] = x.unflatten(0, (lanes, -1))
+            x = x.new_zeros(()).expand(len(x), *form.inlet.sample_shape)
         taps: dict[str, Tap] = {}
         dtype = torch.bfloat16 if form.bf16 else torch.float32
         names = {id(weight): name for name, weight in stand_ins.items()}
-        rules = [factored(form.stacked, dtype, names, dense, past, taps)] if dense else []
+        rules = [factored(form.stacked, dtype, names, dense, past, given, taps)] if dense else []
 
         def lane(tensors: dict[str, Tensor], x: Tensor, y: Tensor, key: Tensor) -> Tensor:
             outputs = forward(model, form, tensors | stand_ins, x, key, *rules)
@@ -120,9 +127,11 @@ class Step:
             sources: list[Any] = [*params.values(), *(tap.outputs for tap in taps.values())]
             found = torch.autograd.grad(losses.dot(share), sources, allow_unused=True)
 
-        grads: dict[str, Tensor | Factors] = {}
+        grads: dict[str, Gradient] = {}
         for name, grad in zip([*params, *taps], found, strict=True):
-            if grad is not None:
+            if grad is not None and name in given:
+                grads[name] = Picks(grad, history[0].view(lanes, -1))
+            elif grad is not None:
                 grads[name] = Factors(grad, taps[name].inputs) if name in taps else grad.to_dense()
         for i, name in enumerate(form.shared):
             if isinstance(factors := grads.pop(name, None), Factors):

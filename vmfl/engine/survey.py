@@ -21,6 +21,7 @@ from vmfl.engine.intercept import Intercept
 from vmfl.engine.losses import Loss
 from vmfl.engine.model import Model, fixed_tensors
 from vmfl.engine.noise import keyed_noise
+from vmfl.engine.span import Inlet
 from vmfl.engine.step import Form, forward
 from vmfl.engine.trace import Observer
 from vmfl.errors import VmflError, brief
@@ -39,6 +40,7 @@ class Traits:
     paddable: bool  # a sample's loss does not depend on the rest of its batch
     fewest_rows: int  # in a batch that it can train on
     dense: dict[str, int]  # the weights that one linear layer alone uses, and that layer's rows for each sample
+    inlet: Inlet | None
     convolves: bool
     activation_bytes: int  # that the forward pass makes for each sample
 
@@ -91,8 +93,9 @@ def _survey(model: Model, loss: Loss, feed: Feed) -> Traits:
     untouched = _hidden_state(model.instance, model.device)
     whole = results(*range(_ROWS))
     tensors, before = fresh(), _hidden_state(model.instance, model.device)
-    with _Memory() as memory, _Uses(tensors, key) as uses, torch.enable_grad():
-        model(tensors, x.contiguous(), training=True)
+    given = x.clone(memory_format=torch.contiguous_format)
+    with _Memory(given) as memory, _Uses(tensors, given, key) as uses, torch.enable_grad():
+        memory.read(model(tensors, given, training=True))
     # The first call may fill a cache, but a flag that it flips would be flipped once in each thread.
     flipped = any(isinstance(value, str) and before.get(name) != value for name, value in untouched.items())
     seeded = flipped or _hidden_state(model.instance, model.device) != before
@@ -130,13 +133,15 @@ def _survey(model: Model, loss: Loss, feed: Feed) -> Traits:
             obstacle = _explain(error)
             model.reset()
     noisy = not torch.equal(results(*range(_ROWS), key=key + 1), whole)
+    dense = {name: rows for name, rows in uses.linear.items() if uses.count[name] == 1 and name in model.params}
     return Traits(
         obstacle=obstacle,
         seeded=seeded or (noisy and obstacle is not None),  # a checkpointed layer could not draw its keyed mask again
         noisy=noisy and obstacle is None,
         paddable=paddable and not keeps_statistics and not obstacle,
         fewest_rows=fewest_rows,
-        dense={name: rows for name, rows in uses.linear.items() if uses.count[name] == 1 and name in model.params},
+        dense=dense,
+        inlet=Inlet(uses.inlet, x.shape[1:]) if uses.inlet in dense and memory.readers == 1 else None,
         convolves=uses.convolves,
         activation_bytes=memory.bytes // _ROWS,
     )
@@ -175,12 +180,13 @@ def _hidden_state(module: nn.Module, device: torch.device) -> dict[Any, Any]:
 class _Uses(Intercept):
     """Counts the calls that each weight takes part in."""
 
-    def __init__(self, tensors: dict[str, Tensor], key: Tensor) -> None:
+    def __init__(self, tensors: dict[str, Tensor], x: Tensor, key: Tensor) -> None:
         super().__init__(batchable(False), keyed_noise(key))
         self.names = {id(tensor): name for name, tensor in tensors.items()}
         self.count: Counter[str] = Counter()
         self.linear: dict[str, int] = {}
         self.convolves = False
+        self.flat, self.inlet = x.view(len(x), -1), ""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not F.multi_head_attention_forward and func not in _LAYER_SHAPES:
@@ -196,16 +202,26 @@ class _Uses(Intercept):
                 rows, rest = divmod(args[0].shape[:-1].numel(), _ROWS)
                 if not rest:
                     self.linear[self.names[id(args[1])]] = rows
+                if args[0].is_set_to(self.flat):
+                    self.inlet = self.names[id(args[1])]
         return super().__torch_function__(func, types, args, kwargs)
 
 
 class _Memory(Observer):
-    """Adds up the size of every new tensor."""
+    """Adds up the size of every new tensor, and counts the operations that read or write the samples `x`."""
 
-    bytes = 0
+    def __init__(self, x: Tensor) -> None:
+        super().__init__()
+        self.samples, self.bytes, self.readers = x.untyped_storage()._cdata, 0, 0
+
+    def read(self, values: Any) -> None:
+        tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and not leaf.is_sparse]
+        self.readers += sum(tensor.untyped_storage()._cdata == self.samples for tensor in tensors)
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
+        if not function.is_view and function is not torch.ops.aten.is_set_to.default:
+            self.read((args, kwargs))
         if not any(returned.alias_info for returned in function._schema.returns):
             self.bytes += sum(leaf.nbytes for leaf in tree_leaves(result) if isinstance(leaf, Tensor))
         return result

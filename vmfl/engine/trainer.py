@@ -17,6 +17,7 @@ from vmfl.engine.losses import Loss
 from vmfl.engine.model import Model, Weights
 from vmfl.engine.optimizers import Optimizer
 from vmfl.engine.schedule import Lanes, chunks
+from vmfl.engine.span import savings
 from vmfl.engine.step import Form, Step
 from vmfl.engine.survey import survey
 from vmfl.engine.tuning import Execution
@@ -107,14 +108,17 @@ class Trainer:
         seen = lanes.steps * np.minimum(lanes.sizes, batch_size)
         # Lanes can share weights only within a group, which is worth it if groups are large enough to fill chunks.
         by_group = bool(len(lanes) >= 4 * len(request.starts.params) and self._shared(int(np.median(seen))))
+        spans, effort = self._spans(lanes, seen)
+        kind = np.where(spans > 0, -spans, lanes.group * by_group)
         jobs = []
-        for index in chunks(lanes, batch_size, self.execution.width, workers, by_group):
+        for index in chunks(lanes, seen, effort, kind, self.execution.width, workers):
             chunk = lanes.take(index)
             samples = int(chunk.steps[0] * min(chunk.sizes.max(), batch_size))
-            shared = self._shared(samples) if (chunk.group == chunk.group[0]).all() else ()
-            program = self.program(replace(self._tuned, shared=shared, unfold=self.execution.unfold))
+            inlet = self.traits.inlet if spans[index[0]] else None
+            shared = self._shared(samples) if not inlet and (chunk.group == chunk.group[0]).all() else ()
+            program = self.program(replace(self._tuned, shared=shared, inlet=inlet, unfold=self.execution.unfold))
             work = partial(program, weights, chunk, request.norms, request.sample_losses)
-            cost = float(seen[index].sum()) * (self.traits.activation_bytes + program.feed.sample_bytes)
+            cost = float(effort[index].sum()) * (self.traits.activation_bytes + program.feed.sample_bytes)
             jobs.append(Job(cost, work, partial(collect, index), self, self.traits.seeded))
         return jobs, trained
 
@@ -150,6 +154,14 @@ class Trainer:
 
     def _shared(self, samples: int) -> tuple[str, ...]:
         return tuning.shareable(self._program(self._tuned), samples) if self.execution.fast else ()
+
+    def _spans(self, lanes: Lanes, seen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each lane's class of span or 0, and its work in ordinary samples."""
+        inlet, feed, params = self.traits.inlet, self._plain.feed, self.model.params
+        if not (inlet and self._tuned.dense and self.execution.fast and feed.device.type == "cpu") or feed.augment:
+            return 0 * seen, seen
+        classes, saved = savings(lanes, seen, params[inlet.name])
+        return classes, seen - saved / (2.5 * sum(shape.numel() for shape in params.values()))
 
     def _seconds(self, unfold: bool) -> float:
         try:

@@ -40,7 +40,7 @@ def fitting_width(program: Program, largest_client: int, most_lanes: int) -> int
         return max(1, min(1 << max(width.bit_length() - 1, 0), most_lanes, MOST_LANES["cuda"]))
     for name in shareable(program, largest_client):
         weights += 4 * (largest_client * traits.dense[name] * sum(model.params[name]) - model.params[name].numel())
-    width = CACHE_BYTES // (weights * (1 + len(optimizer.slots)) + activations)
+    width = CACHE_BYTES // (weights * (1 + len(optimizer.slots)) + 2 * activations)  # with their gradients
     return max(1, min(width, most_lanes, MOST_LANES["cpu"]))
 
 
@@ -57,14 +57,16 @@ def shareable(program: Program, samples: int) -> tuple[str, ...]:
 
 
 def traced(program: Program) -> Program:
-    weights = _initial(program)
-    device = program.feed.device
+    weights, form, device = _initial(program), program.step.form, program.feed.device
 
     def example(lanes: int, rows: int, past: int) -> tuple[Tensors, Tensors, list[Tensor]]:
-        lanes = lanes if program.step.form.stacked else 1
-        fixed, state = program.allocate(weights, np.zeros(lanes, int), torch.ones(len(HYPER), lanes, device=device))
+        lanes = lanes if form.stacked else 1
         x, y = program.feed.example(lanes * rows)
-        history = program.windows(program.history(lanes, 17 * past), slice(None), past, rows)
+        history = [*program.windows(program.history(lanes, 17 * past), slice(None), past, rows)]
+        if form.inlet:
+            weights[form.inlet.name] = x.new_zeros(1, program.step.model.params[form.inlet.name][0], past)
+            x, history = x.new_zeros(len(x), past), [torch.zeros(len(x), dtype=torch.int64, device=device)]
+        fixed, state = program.allocate(weights, np.zeros(lanes, int), torch.ones(len(HYPER), lanes, device=device))
         return fixed, state, [x, y, torch.ones(len(x), device=device), torch.arange(lanes, device=device), *history]
 
     return replace(program, replay=replay(program.step, example))
@@ -121,6 +123,6 @@ def trial_lanes(count: int, rows: int, available: int, steps: int = 1) -> Lanes:
     )
 
 
-def _initial(program: Program) -> Tensors:
+def _initial(program: Program) -> dict[str, Tensor]:
     model = program.step.model
     return {name: tensor[None] for name, tensor in model.tensors(model.weights_of(model.module)).items()}
