@@ -1,6 +1,6 @@
 # The FedProx and FedAvgM report's Figure 2: 0, 50 and 90% stragglers.
 extends: fedprox-mnist
-eval: {last: 20}
+eval: {every: 1}
 sweep:
   variants:
     fedprox: {local.prox_mu: 2}

@@ -11,10 +11,10 @@ from torch.utils._pytree import tree_map_only
 from vmfl.engine.intercept import Call, Rule
 
 _LOWERED = (
-    *(F.linear, F.bilinear, F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
+    *(F.linear, F.bilinear, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
     *(torch.matmul, torch.mm, torch.bmm, torch.addmm, torch.baddbmm, torch.einsum),
     *(Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm),
-    *(F.layer_norm, F.group_norm, F.rms_norm, F.prelu, F.scaled_dot_product_attention),
+    *(F.layer_norm, F.rms_norm, F.prelu, F.scaled_dot_product_attention),
     *(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu, torch.lstm_cell, torch.gru_cell),
 )
 
@@ -24,9 +24,20 @@ def _lowered(function: Call, call: Call, *args: Any, **kwargs: Any) -> Any:
     return call(function, *args, **kwargs)
 
 
-def _batch_norm(call: Call, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """The statistics stay in fp32."""
-    return call(F.batch_norm, input.float(), *args, **kwargs).to(input.dtype)
+def _kept(function: Call, call: Call, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """In fp32, with the result in the type of `input`."""
+    args, kwargs = tree_map_only(Tensor, Tensor.float, (args, kwargs))
+    return call(function, input.float(), *args, **kwargs).to(input.dtype)
 
 
-BF16: Rule = {function: partial(_lowered, function) for function in _LOWERED} | {F.batch_norm: _batch_norm}
+def _convolution(function: Call, call: Call, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """A CPU takes ten times as long over a depthwise convolution's gradient in bf16."""
+    depthwise = weight.is_cpu and weight.shape[1] == 1 and input.shape[1 - weight.dim()] > 1
+    return (_kept if depthwise else _lowered)(function, call, input, weight, *args, **kwargs)
+
+
+BF16: Rule = (
+    {function: partial(_lowered, function) for function in _LOWERED}
+    | {function: partial(_kept, function) for function in (F.batch_norm, F.group_norm)}
+    | {function: partial(_convolution, function) for function in (F.conv1d, F.conv2d)}
+)

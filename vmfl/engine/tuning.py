@@ -40,7 +40,8 @@ def fitting_width(program: Program, largest_client: int, most_lanes: int) -> int
         return max(1, min(1 << max(width.bit_length() - 1, 0), most_lanes, MOST_LANES["cuda"]))
     for name in shareable(program, largest_client):
         weights += 4 * (largest_client * traits.dense[name] * sum(model.params[name]) - model.params[name].numel())
-    width = CACHE_BYTES // (weights * (1 + len(optimizer.slots)) + 2 * activations)  # with their gradients
+    width = CACHE_BYTES // (weights * (1 + len(optimizer.slots)) + activations)
+    width = min(width, max(3, CACHE_BYTES // (2 * activations)))  # a few large lanes already outweigh a step's overhead
     return max(1, min(width, most_lanes, MOST_LANES["cpu"]))
 
 
