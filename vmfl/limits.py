@@ -1,11 +1,14 @@
 """Estimates of memory, by which a job is refused before it allocates."""
 
+from pathlib import Path
+
 import psutil
 
 from vmfl.config import Config
 from vmfl.data.partitions import Replacement
 from vmfl.errors import VmflError
 
+_CGROUPS, _OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _PAIR_BYTES = 320  # for a client and a task: the view, the state, a policy's state and their temporaries
 _MODEL_COPIES = 8  # for each run: the weights, the server's state, the sums and their temporaries
 _ROW_BYTES = 120  # for each sample that a lane processes in a round: its place in the schedule
@@ -27,7 +30,14 @@ def schedule_bytes(samples: int) -> int:
 
 
 def available() -> int:
-    return psutil.virtual_memory().available
+    """What the machine has free, or less under a container's or a batch job's limit (cgroup v2)."""
+    free = [psutil.virtual_memory().available]
+    own = Path(_OWN_CGROUP.read_text().partition("0::/")[2].strip() if _OWN_CGROUP.exists() else "")
+    for group in (_CGROUPS / level for level in (own, *own.parents)):
+        if (group / "memory.max").exists() and (limit := (group / "memory.max").read_text().strip()) != "max":
+            used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+            free.append(max(0, int(limit) - int(used["anon"]) - int(used["shmem"])))  # cached files give way
+    return min(free)
 
 
 def require(needed: int, what: str) -> None:
