@@ -264,3 +264,12 @@ def test_bad_folders(tmp_path):
         (run / name).write_text("{\n{\n")
         with pytest.raises(VmflError, match=f"cannot read .*{name}"):
             report(run)
+
+
+def test_runs_on_changed_files_are_not_averaged_together(tmp_path):
+    for seed, (data, final) in enumerate([("old", 0.2), ("old", 0.4), ("new", 0.9)]):
+        summary = make(tmp_path, final, seed=seed) / "summary.json"
+        hashes = {"t/data": data, "partition or speeds": str(seed)}
+        summary.write_text(json.dumps(json.loads(summary.read_text()) | {"hashes": hashes}))
+    table = report(tmp_path).table.query("metric == 'accuracy'").sort_values("n")
+    assert table["mean"].tolist() == pytest.approx([0.9, 0.3]) and table["method"].str.startswith("files=").all()

@@ -8,11 +8,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from hashlib import sha256
 from typing import Any
 
 from vmfl.errors import VmflError, unknown
 from vmfl.output.report.runs import Run
 
+SEEDED_HASH = "partition or speeds"  # the one of a run's hashes that differs from seed to seed
 METHOD_KEYS = ("variant", "policy", "server")
 
 
@@ -63,14 +65,15 @@ def flatten(mapping: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 
 def gather(runs: list[Run]) -> list[Group]:
     """A group for each configuration. Of several runs with one seed, it keeps the one that got furthest."""
-    groups: list[Group] = []
+    alike: list[Group] = []
     for run in runs:
         shared = {key: value for key, value in run.config.items() if key not in ("seed", "device", "sweep")}
         config = dict(flatten(shared), mode=run.summary.get("mode"), tasks="+".join(map(str, run.tasks)))
-        group = next((group for group in groups if group.config == config), None)
+        group = next((group for group in alike if group.config == config), None)
         if group is None:
-            groups.append(group := Group(config, [], []))
+            alike.append(group := Group(config, [], []))
         group.runs.append(run)
+    groups = [version for group in alike for version in by_content(group)]
     for group in groups:
         if variants := dict.fromkeys(run.summary["variant"] for run in group.runs if run.summary.get("variant")):
             group.config = {"variant": " = ".join(variants), **group.config}
@@ -79,6 +82,22 @@ def gather(runs: list[Run]) -> list[Group]:
         group.runs = [run for run in ranked if kept[run.seed] is run]
         group.repeats = [run for run in ranked if kept[run.seed] is not run]
     return groups
+
+
+def by_content(group: Group) -> list[Group]:
+    """Keep apart the runs whose data or code differed under the same names. Those not yet started join the first."""
+
+    def content(run: Run) -> str:
+        hashes = sorted(item for item in run.summary.get("hashes", {}).items() if item[0] != SEEDED_HASH)
+        return sha256(repr(hashes).encode()).hexdigest()[:6] if hashes else ""
+
+    versions = list(dict.fromkeys(filter(None, map(content, group.runs))))
+    if len(versions) < 2:
+        return [group]
+    return [
+        Group(group.config | {"files": one}, [run for run in group.runs if (content(run) or versions[0]) == one], [])
+        for one in versions
+    ]
 
 
 def differing(group: Group, peers: list[Group]) -> list[str]:

@@ -13,9 +13,8 @@ import pandas as pd
 import yaml
 
 from vmfl.errors import VmflError, brief
+from vmfl.output.folder import FORMAT
 from vmfl.output.text import cell
-
-FORMAT = 1
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,8 +5,11 @@ import pandas as pd
 
 from vmfl import fpc
 from vmfl.config import cohort_size
+from vmfl.keys import Key
 from vmfl.lazy import torch
 from vmfl.output.report.runs import Run, reading
+from vmfl.policies.protocol import View
+from vmfl.policies.tools import deal
 
 CLIENT_BUDGET = 100_000  # a group's seeds are simulated until they add up to this many clients
 
@@ -15,13 +18,13 @@ def uniform_counts(eligible: np.ndarray, cohort: int, rounds: int, seed: int) ->
     """Selections [clients, tasks] when each round's cohort is drawn uniformly and dealt out to the tasks in turn."""
     random = np.random.default_rng(seed)
     pool = np.flatnonzero(eligible.any(1))
-    cohort = min(cohort, len(pool))
+    blank = View._make([None] * len(View._fields))
+    view = blank._replace(eligible=torch.from_numpy(eligible), slots=min(cohort, len(pool)))  # all that dealing reads
     counts = np.zeros(eligible.shape, dtype=np.int64)
-    for done in range(rounds):
-        clients = random.choice(pool, cohort, replace=False)
-        tasks = (done * cohort + np.arange(cohort)) % eligible.shape[1]
-        spare = (random.random((cohort, eligible.shape[1])) + eligible[clients]).argmax(1)  # a task it has data for
-        counts[clients, np.where(eligible[clients, tasks], tasks, spare)] += 1
+    for number in range(1, rounds + 1):
+        clients = torch.from_numpy(random.choice(pool, view.slots, replace=False))
+        dealt = deal(view._replace(round=number), clients, Key(seed).split(number))
+        counts[dealt.clients.numpy(), dealt.tasks.numpy()] += 1
     return counts
 
 
