@@ -1,8 +1,10 @@
 import errno
 import os
+import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -124,3 +126,13 @@ def test_a_checkpoint_cannot_run_code(train, tmp_path):
     with pytest.raises(vmfl.VmflError, match="more than tensors"):
         vmfl.resume(folder, rounds=6, quiet=True)
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_run_stored_in_format_1_opens_and_goes_on(tmp_path):
+    stored = shutil.copytree(Path(__file__).parent / "stored" / "format-1", tmp_path / "stored")
+    assert Result(stored).state_dict("digits")["1.weight"].shape == (10, 64)
+    unbroken = vmfl.train(stored / "config.yaml", {"rounds": 6}, out=tmp_path / "unbroken", quiet=True)
+    resumed = vmfl.resume(stored, rounds=6, quiet=True)
+    assert resumed.selections["client"].tolist() == unbroken.selections["client"].tolist()
+    torch.testing.assert_close(resumed.state_dict("digits"), unbroken.state_dict("digits"))
+    assert vmfl.report(stored).table.set_index("metric")["mean"]["accuracy"] == pytest.approx(resumed.final["accuracy"])
