@@ -64,7 +64,7 @@ def start_up(scratch: str) -> Iterator[tuple]:
 
 def logging(scratch: str) -> Iterator[tuple]:
     yield "Run", "Seconds", "Logging, TensorBoard and checkpoints"
-    for preset, rounds in (("demo", 100), ("demo", 1000), ("large", 10)):
+    for preset, rounds in (("demo", 100), ("demo", 1000), ("large", 50)):
         with ExitStack() as stack:
             spent = timed(stack, Recorder, "open")
             rounds_spent = timed(stack, stacks, "advance")
@@ -94,7 +94,7 @@ def clients(scratch: str) -> Iterator[tuple]:
         out = mkdtemp(dir=scratch)
         models = "--set tasks.digits.model=logreg --set tasks.fashion.model=logreg"
         seconds, peak = command(
-            f"train large --clients {count} --per-round 100 --rounds 5 --policy {name} {models} --out {out}"
+            f"train large --clients {count} --per-round 100 --rounds 20 --policy {name} {models} --out {out}"
         )
         played = Result(Path(out)).metrics["seconds"]
         yield (

@@ -1,0 +1,111 @@
+"""The manual, followed block by block, on small stand-ins for the data that it names and for two rounds at most."""
+
+import argparse
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+from PIL import Image
+
+import vmfl
+from vmfl import loading
+from vmfl.cli import main
+from vmfl.config import Config, Local, Task
+from vmfl.policies import POLICIES
+
+ROOT = Path(__file__).parent.parent
+PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+BLOCKS = {name: re.findall(r"```(\w+) ?(\S*)\n(.*?)```", path.read_text("utf-8"), re.S) for name, path in PAGES.items()}
+
+
+@pytest.fixture
+def stand_ins(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(ROOT)
+    configure, random = loading.configure, np.random.default_rng(0)
+    monkeypatch.setattr(loading, "configure", lambda *given: configure(*given).model_copy(update={"rounds": 2}))
+    Path("cache").mkdir()
+    for name, count, channels in (("cifar10", 600, 3), ("gtsrb", 600, 3), ("mnist", 2400, 1)):
+        x, y = random.integers(256, size=(count, 8, 8, channels), dtype=np.uint8), np.arange(count) % 10
+        np.savez(f"cache/{name}.npz", x_train=x, y_train=y, x_test=x[:20], y_test=y[:20])
+    for number in range(60):
+        (folder := Path("photos", "ab"[number % 2])).mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (9 + number, 9), (number, 0, 0)).save(folder / f"{number}.png")
+    Path("customers.csv").write_text("age,branch,left\n" + "".join(f"{n},b{n % 4},{n % 3 // 2}\n" for n in range(80)))
+
+
+class Parsed(Exception):
+    pass
+
+
+def follow(line, monkeypatch):
+    words = shlex.split(line, comments=True)
+    if words[0] == "vmfl":
+        monkeypatch.setattr(sys, "argv", words)
+        with pytest.raises(SystemExit) as exit:
+            main()
+        assert not exit.value.code, line
+    elif words[:2] == ["python", "-m"]:  # benchmarks and studies take minutes, so they only read their arguments
+
+        def parse(parser):
+            assert not parser.parse_known_args(words[3:])[1], line
+            raise Parsed
+
+        with monkeypatch.context() as patch, pytest.raises(Parsed):
+            patch.setattr(argparse.ArgumentParser, "parse_args", parse)
+            runpy.run_module(words[2], run_name="__main__")
+    elif words[0] == "python3":  # an installation, which CI does, and then a command
+        command = line.rpartition(" && .venv/bin/")[2]
+        assert line in (ROOT / ".ci/run").read_text() or command.startswith("vmfl ")
+        if command.startswith("vmfl "):
+            follow(command, monkeypatch)
+    else:
+        assert words[0] == "tensorboard" and any(Path(words[-1]).rglob("events.out.*")), line
+
+
+@pytest.mark.parametrize("page", [name for name, blocks in BLOCKS.items() if blocks])
+def test_a_page_can_be_followed(page, stand_ins, monkeypatch):
+    """A block with a file name, after its language or in its first line, is saved as that file."""
+    for language, name, code in BLOCKS[page]:
+        if named := re.match(r"# (\S+\.(py|yaml))\n", code):
+            name = named[1]
+        if name:
+            Path(name).write_text(code)
+        elif language == "yaml":
+            settings = yaml.safe_load(code)
+            sweep = vmfl.sweep(settings if "tasks" in settings else {"extends": "demo"} | settings, quiet=True)
+            assert {run.status for run in sweep.runs} == {"finished"}
+        elif language == "python" and "flwr_datasets" in code:  # it downloads from a hub
+            compile(code, page, "exec")
+        elif language == "python":
+            exec(code, {"__name__": "__main__"})
+        elif code.startswith("#!/bin/bash"):  # it needs a cluster
+            subprocess.run(["bash", "-n"], input=code, text=True, check=True)
+        else:
+            assert language == "sh"
+            for line in code.splitlines():
+                follow(line, monkeypatch)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", PAGES[page].read_text("utf-8")):
+        path = PAGES[page].parent / target if target else PAGES[page]
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_every_setting_is_documented():
+    configuration, methods = ((ROOT / "docs" / name).read_text("utf-8") for name in ("configuration.md", "methods.md"))
+    assert not [key for model in (Config, Local, Task) for key in model.model_fields if f"`{key}" not in configuration]
+    assert not [
+        key for name, policy in POLICIES.items() for key in (name, *policy.model_fields) if f"`{key}`" not in methods
+    ]
