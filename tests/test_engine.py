@@ -1,5 +1,6 @@
 import copy
 import random
+import types
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from vmfl.engine.losses import Loss
-from vmfl.engine.span import savings
+from vmfl.engine.span import choose_spans
 from vmfl.engine.trace import Observer
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -94,7 +95,7 @@ def test_many_epochs_train_the_first_layer_in_the_span_of_the_samples(model, wid
 def test_a_span_is_for_small_clients_with_several_epochs():
     def classes(sizes, epochs):
         lanes = make_lanes(sizes, 10, epochs)
-        return savings(lanes, 10 * lanes.steps, (10, 784))[0].tolist()
+        return choose_spans(lanes, 10 * lanes.steps, {"weight": torch.Size([10, 784])}, "weight").classes.tolist()
 
     assert classes([20] * 40 + [60] * 20 + [2000], 10) == [5] * 40 + [6] * 20 + [0]
     assert classes([20] * 40, 1) == [0] * 40
@@ -259,6 +260,10 @@ ODD = {
     "assigns its data": lambda: Odd(max_norm),
     "uses layers in turn": lambda: Odd(lambda s, x: s.a(x) if x[0, 0] > 0 else s.b(x)),
     "no_grad": lambda: Odd(partly_without_gradient),
+    "its own vmap": lambda: Odd(lambda s, x: torch.vmap(s.a)(x)),
+    "a parameter as inputs": lambda: Odd(
+        lambda s, x: s.a(x) + s.b(s.query.expand(len(x), -1)), query=nn.Parameter(torch.ones(64))
+    ),
     "lstm cell": lambda: Odd(lambda s, x: s.c(x)[0], c=nn.LSTMCell(64, 8)),
     "by frequency": lambda: Odd(
         lambda s, x: s.c((x > 0).long()).mean(1), c=nn.Embedding(2, 8, scale_grad_by_freq=True)
@@ -287,6 +292,21 @@ def test_unusual_forward_passes(name, adam, caplog):
 def test_only_the_sole_reader_of_the_samples_is_an_inlet(body, inlet):
     trainer = make_trainer(*zoo.case(lambda: Odd(body), zoo.VECTOR, 8), make_lanes([8], 4), 4)
     assert trainer.traits.inlet == (("a.weight", (64,)) if inlet else None)
+
+
+@pytest.mark.parametrize("bundle", [dict, types.SimpleNamespace])
+def test_a_loss_may_read_weights_that_the_model_returns(bundle):
+    class Exposing(nn.Linear):
+        def forward(self, x):
+            return bundle(scores=super().forward(x), weight=self.weight)
+
+    def penalised(outputs, targets):
+        outputs = outputs if isinstance(outputs, dict) else vars(outputs)
+        return F.cross_entropy(outputs["scores"], targets) + 1e-3 * outputs["weight"].square().sum()
+
+    module, x, y = zoo.case(lambda: Exposing(64, 3), zoo.VECTOR, 30)
+    loss = {"loss": Loss(penalised, False), "plain_loss": penalised}
+    assert_matches_plain_loop(module, x, y, make_lanes([9, 21], 4), 4, atol=1e-6, **loss)
 
 
 def test_a_loss_that_couples_samples_is_not_padded():

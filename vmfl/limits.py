@@ -1,5 +1,6 @@
 """Estimates of memory, by which a job is refused before it allocates."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -34,9 +35,10 @@ def available() -> int:
     free = [psutil.virtual_memory().available]
     own = Path(_OWN_CGROUP.read_text().partition("0::/")[2].strip() if _OWN_CGROUP.exists() else "")
     for group in (_CGROUPS / level for level in (own, *own.parents)):
-        if (group / "memory.max").exists() and (limit := (group / "memory.max").read_text().strip()) != "max":
+        with suppress(OSError, KeyError, ValueError):  # no limit at this level, where the file says "max" or is missing
+            limit = int((group / "memory.max").read_text())
             used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-            free.append(max(0, int(limit) - int(used["anon"]) - int(used["shmem"])))  # cached files give way
+            free.append(max(0, limit - int(used["anon"]) - int(used["shmem"])))  # cached files give way
     return min(free)
 
 

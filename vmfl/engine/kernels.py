@@ -73,7 +73,7 @@ def substitute(trace: Trace, sizes: Trace) -> None:
             a, b = (sizes.tensors[value.number] for value in twin.args[-2:])
             if has_onednn(a) and a.shape[-2:].numel() * b.shape[-1] >= 2**16:
                 trace.ops[i] = op._replace(function=PRODUCTS[op.function])
-        elif op.function is aten.convolution_backward.default and op.args[10][2]:
+        elif op.function is aten.convolution_backward.default and all(op.args[10][1:]):
             grad = trace.tensors[op.args[0].number]
             if grad.is_cpu and grad.dim() == 4:
                 args = *op.args[:3], op.args[4:10], op.args[10][0]

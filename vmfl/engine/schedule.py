@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from vmfl import keys
-from vmfl.errors import VmflError
 from vmfl.ragged import counting, starts
 
 _DRAW_BITS = 32
@@ -37,8 +36,6 @@ class Lanes:
         """One after another, where each part numbers its own `groups` from 0."""
         lanes = [len(part) for part in parts]
         arrays = {name: np.concatenate([vars(p)[name] for p in parts]) for name in vars(parts[0]) if name != "hyper"}
-        if (arrays["group"] >= np.repeat(groups, lanes)).any():
-            raise VmflError("invalid plan: a client's group has no model among those that the policy's send returns")
         arrays["group"] += np.repeat(starts(np.array(groups)), lanes)
         arrays["first"] += np.repeat(starts(np.array([len(part.samples) for part in parts])), lanes)
         return cls(**arrays, hyper={name: np.concatenate([p.hyper[name] for p in parts]) for name in parts[0].hyper})
@@ -135,24 +132,33 @@ def _round_up(widths: np.ndarray) -> np.ndarray:
     return -(-widths // unit) * unit
 
 
-def chunks(
-    lanes: Lanes, seen: np.ndarray, work: np.ndarray, kind: np.ndarray, width: int, workers: int
-) -> list[np.ndarray]:
-    """Sort the lanes by falling steps, and cut them into chunks of one `kind` and at most `width` that share out well.
+class Load(NamedTuple):
+    """What decides a lane's chunk. Every array is [lanes]."""
 
-    A lane goes through `seen` samples, which cost as much as `work` ordinary ones.
-    """
+    seen: np.ndarray  # the samples that it goes through
+    work: np.ndarray  # as many ordinary samples as those cost
+    kind: np.ndarray  # a chunk holds one kind
+    width: np.ndarray  # the most lanes in a chunk of its kind
+
+    def cost(self, chunk: np.ndarray) -> float:
+        return float(self.work[chunk].sum() + _OVERHEAD * self.seen[chunk[0]])
+
+
+def chunks(lanes: Lanes, load: Load, workers: int) -> list[np.ndarray]:
+    """Sort the lanes by falling steps, and cut them into chunks that share out well."""
+    seen, work, kind, width = load
     order = np.lexsort((-lanes.sizes, -lanes.steps, kind))
     order = order[lanes.steps[order] > 0]
-    fair_share = min((work.sum() + _OVERHEAD * (seen.max() + (workers - 1) * seen.mean())) / workers, _MOST_ROWS)
+    fair_share = (work.sum() + _OVERHEAD * (seen.max() + (workers - 1) * seen.mean())) / workers
     runs = np.split(order, np.flatnonzero(np.diff(kind[order])) + 1)
     multiple = workers if len(runs) == 1 else 1
     cut = []
     for run in filter(len, runs):
-        even = -(-len(run) // (-(-len(run) // (width * multiple)) * multiple))
+        even = -(-len(run) // (-(-len(run) // (width[run[0]] * multiple)) * multiple))
         while len(run):
             costs = work[run[:even]]
-            count = max(1, int((_OVERHEAD * seen[run[0]] + np.cumsum(costs) - costs / 2 <= fair_share).sum()))
+            fair = _OVERHEAD * seen[run[0]] + np.cumsum(costs) - costs / 2 <= fair_share
+            count = max(1, int((fair & (np.cumsum(seen[run[:even]]) <= _MOST_ROWS)).sum()))
             cut.append(run[:count])
             run = run[count:]
     return cut

@@ -6,6 +6,7 @@ out once: each sample's products with all the client's samples, and with the row
 client's size and not by a sample's. Momentum, weight decay and the proximal term are linear, and apply unchanged.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from vmfl.engine.kernels import product
 from vmfl.engine.schedule import Lanes
 
 # In multiplications of a lane's small products:
-_STEP = 300_000  # what a step costs before it does anything
+_STEP = 150_000  # what a step costs before it does anything, for each of the model's parameter tensors
 _CHUNK = 20_000_000  # and a chunk
 
 
@@ -55,17 +56,22 @@ class Span:
         return product(trained[..., : self.size], self.samples).addcmul_(self.start, trained[:, :1, self.size, None])
 
 
-def savings(lanes: Lanes, seen: np.ndarray, shape: torch.Size) -> tuple[np.ndarray, np.ndarray]:
-    """A class for each lane, or 0 where a span would not pay, and the multiplications that it saves there.
+class Spans(NamedTuple):
+    """Every array is [lanes]. A chunk is padded to its largest client, so it holds one class of sizes."""
 
-    A chunk is padded to its largest client, so it holds one class: sizes within a factor of two.
-    """
-    out, features = shape
-    classes = np.maximum(np.ceil(np.log2(np.maximum(lanes.sizes, 1))), 5).astype(int)
+    classes: np.ndarray  # sizes within a factor of two; 0 where a span would not pay
+    work: np.ndarray  # what the lane then costs, in ordinary samples
+    bytes: np.ndarray  # and the memory that it takes
+
+
+def choose_spans(lanes: Lanes, seen: np.ndarray, params: Mapping[str, torch.Size], name: str) -> Spans:
+    """For the layer `name`, where a lane goes through `seen` samples. Lanes with none of them get no span."""
+    (out, features), weights = params[name], sum(shape.numel() for shape in params.values())
+    classes = np.maximum(np.ceil(np.log2(np.maximum(lanes.sizes, 1))), 5).astype(int) * (seen > 0)
     largest, longest = np.zeros((2, classes.max() + 1))
     np.maximum.at(largest, classes, lanes.sizes)
     np.maximum.at(longest, classes, lanes.steps)
     size = largest[classes]
     saved = seen * out * (2 * features - 1.5 * (size + out)) - size * features * (3 * out + size / 5)
-    pays = (np.bincount(classes, saved) > _STEP * longest + _CHUNK)[classes]
-    return classes * pays, saved * pays
+    pays = (np.bincount(classes, saved) > _STEP * len(params) * longest + _CHUNK)[classes]
+    return Spans(classes * pays, seen - saved / (2.5 * weights), 8 * size * (features + size + out) + 12 * weights)

@@ -102,11 +102,11 @@ class Step:
         dense = {name: fixed[f"shared/{name}"] if name in past else state[f"weight/{name}"] for name in form.dense}
         params = {name: state[f"weight/{name}"].detach().requires_grad_() for name in model.params if name not in dense}
         tensors = params | {name: state[f"weight/{name}"] for name in model.buffers}
-        stand_ins = {name: share.new_empty(()).expand(model.params[name]) for name in dense}
+        stand_ins = {name: share.new_full((), torch.nan).expand(model.params[name]) for name in dense}
         given = {}
         if form.inlet:
             given[form.inlet.name] = x.unflatten(0, (lanes, -1))
-            x = x.new_zeros(()).expand(len(x), *form.inlet.sample_shape)
+            x = x.new_full((), torch.nan).expand(len(x), *form.inlet.sample_shape)
         taps: dict[str, Tap] = {}
         dtype = torch.bfloat16 if form.bf16 else torch.float32
         names = {id(weight): name for name, weight in stand_ins.items()}
@@ -124,11 +124,12 @@ class Step:
                 losses = lane({name: tensor.squeeze(0) for name, tensor in tensors.items()}, x, y, keys[0])
             if self.loss.builtin:
                 losses = self.loss(losses, y)
-            sources: list[Any] = [*params.values(), *(tap.outputs for tap in taps.values())]
+            # The factors first, since a layer's inputs may be a view of a parameter, which is updated in place.
+            sources: list[Any] = [*(tap.outputs for tap in taps.values()), *params.values()]
             found = torch.autograd.grad(losses.dot(share), sources, allow_unused=True)
 
         grads: dict[str, Gradient] = {}
-        for name, grad in zip([*params, *taps], found, strict=True):
+        for name, grad in zip([*taps, *params], found, strict=True):
             if grad is not None and name in given:
                 grads[name] = Picks(grad, history[0].view(lanes, -1))
             elif grad is not None:

@@ -95,7 +95,9 @@ def _survey(model: Model, loss: Loss, feed: Feed) -> Traits:
     tensors, before = fresh(), _hidden_state(model.instance, model.device)
     given = x.clone(memory_format=torch.contiguous_format)
     with _Memory(given) as memory, _Uses(tensors, given, key) as uses, torch.enable_grad():
-        memory.read(model(tensors, given, training=True))
+        returned = tree_leaves(model(tensors, given, training=True))
+    memory.read(returned)
+    uses.read(returned)
     # The first call may fill a cache, but a flag that it flips would be flipped once in each thread.
     flipped = any(isinstance(value, str) and before.get(name) != value for name, value in untouched.items())
     seeded = flipped or _hidden_state(model.instance, model.device) != before
@@ -134,6 +136,8 @@ def _survey(model: Model, loss: Loss, feed: Feed) -> Traits:
             model.reset()
     noisy = not torch.equal(results(*range(_ROWS), key=key + 1), whole)
     dense = {name: rows for name, rows in uses.linear.items() if uses.count[name] == 1 and name in model.params}
+    if not all(leaf is None or isinstance(leaf, (Tensor, int, float, str)) for leaf in returned):
+        dense = {}  # the loss may find weights or samples in there
     return Traits(
         obstacle=obstacle,
         seeded=seeded or (noisy and obstacle is not None),  # a checkpointed layer could not draw its keyed mask again
@@ -188,9 +192,12 @@ class _Uses(Intercept):
         self.convolves = False
         self.flat, self.inlet = x.view(len(x), -1), ""
 
+    def read(self, values: Any) -> None:
+        self.count.update(self.names[id(leaf)] for leaf in tree_leaves(values) if id(leaf) in self.names)
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not F.multi_head_attention_forward and func not in _LAYER_SHAPES:
-            self.count.update(self.names[id(leaf)] for leaf in tree_leaves((args, kwargs)) if id(leaf) in self.names)
+            self.read((args, kwargs))
             self.convolves |= func in (F.conv1d, F.conv2d)
             if (
                 func is F.linear
@@ -202,7 +209,8 @@ class _Uses(Intercept):
                 rows, rest = divmod(args[0].shape[:-1].numel(), _ROWS)
                 if not rest:
                     self.linear[self.names[id(args[1])]] = rows
-                if args[0].is_set_to(self.flat):
+                alike = (args[0].shape, args[0].layout) == (self.flat.shape, self.flat.layout)
+                if alike and args[0].is_set_to(self.flat):
                     self.inlet = self.names[id(args[1])]
         return super().__torch_function__(func, types, args, kwargs)
 
@@ -215,7 +223,7 @@ class _Memory(Observer):
         self.samples, self.bytes, self.readers = x.untyped_storage()._cdata, 0, 0
 
     def read(self, values: Any) -> None:
-        tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and not leaf.is_sparse]
+        tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and leaf.layout == torch.strided]
         self.readers += sum(tensor.untyped_storage()._cdata == self.samples for tensor in tensors)
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -22,15 +22,16 @@ def tiled(trace: Trace) -> None:
     _fuse(trace, aten.convolution.default, aten.max_pool2d_with_indices.default, _forward_op)
 
 
-def _fuse(trace: Trace, first: object, second: object, join: Callable[[Trace, Op, Op], Op]) -> None:
+def _fuse(trace: Trace, first: object, second: object, join: Callable[[Trace, Op, Op], Op | None]) -> None:
     """Join each such pair of neighbours, where only the second reads what the first makes."""
     readers = Counter(value for op in trace.ops for value in op.inputs)
     for i in reversed(range(len(trace.ops) - 1)):
         one, other = trace.ops[i : i + 2]
         if (one.function, other.function) == (first, second) and (between := one.outputs[0]) == other.args[0]:
             tensor = trace.tensors[other.args[0].number]
-            if between and readers[between] == 1 and tensor.is_cpu and tensor.dim() == 4:
-                trace.ops[i : i + 2] = [join(trace, one, other)]
+            fits = between and readers[between] == 1 and tensor.is_cpu and tensor.dim() == 4
+            if fits and (joined := join(trace, one, other)):
+                trace.ops[i : i + 2] = [joined]
 
 
 def _forward_op(trace: Trace, conv: Op, pool: Op) -> Op:
@@ -39,7 +40,9 @@ def _forward_op(trace: Trace, conv: Op, pool: Op) -> Op:
     return pool._replace(function=conv_pool, args=(*conv.args[:3], conv.args[3:], window, *sizes))
 
 
-def _backward_op(trace: Trace, pool: Op, conv: Op) -> Op:
+def _backward_op(trace: Trace, pool: Op, conv: Op) -> Op | None:
+    if not conv.args[10][1]:  # its weights are frozen
+        return None
     grad, between, *window, indices = pool.args
     size = list(trace.tensors[between.number].shape)
     args = grad, indices, *conv.args[1:3], conv.args[4:10], tuple(window), size, conv.args[10][0]

@@ -98,19 +98,23 @@ class Trace:
             self.ops.append(Op(function, args, kwargs, outputs, unpack, writes))
 
 
+class _Recorder(Observer):
+    def __init__(self, trace: Trace) -> None:
+        super().__init__()
+        self.trace = trace
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        values = tree_map_only(Tensor, self.trace._find, (args, kwargs or {}))
+        result = function(*args, **(kwargs or {}))
+        self.trace._record(function, values[0], values[1], result)
+        return result
+
+
 def record(call: Callable[[], Tensor], inputs: Sequence[Tensor]) -> Trace:
     """Run `call`, and keep the operations that its result and its in-place writes depend on."""
     trace = Trace()
     trace.inputs = [trace._add(tensor) for tensor in inputs]
-
-    class Recorder(Observer):
-        def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            values = tree_map_only(Tensor, trace._find, (args, kwargs or {}))
-            result = function(*args, **(kwargs or {}))
-            trace._record(function, values[0], values[1], result)
-            return result
-
-    with Recorder():
+    with _Recorder(trace):
         result = call()
     trace.result = trace._find(result)
     needed, kept = {trace.result}, []

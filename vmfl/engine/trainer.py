@@ -16,8 +16,8 @@ from vmfl.engine.graphs import Graphs
 from vmfl.engine.losses import Loss
 from vmfl.engine.model import Model, Weights
 from vmfl.engine.optimizers import Optimizer
-from vmfl.engine.schedule import Lanes, chunks
-from vmfl.engine.span import savings
+from vmfl.engine.schedule import Lanes, Load, chunks
+from vmfl.engine.span import choose_spans
 from vmfl.engine.step import Form, Step
 from vmfl.engine.survey import survey
 from vmfl.engine.tuning import Execution
@@ -104,21 +104,15 @@ class Trainer:
                     outcome.sample_losses
                 )
 
-        batch_size = self._reference.batch_size
-        seen = lanes.steps * np.minimum(lanes.sizes, batch_size)
-        # Lanes can share weights only within a group, which is worth it if groups are large enough to fill chunks.
-        by_group = bool(len(lanes) >= 4 * len(request.starts.params) and self._shared(int(np.median(seen))))
-        spans, effort = self._spans(lanes, seen)
-        kind = np.where(spans > 0, -spans, lanes.group * by_group)
-        jobs = []
-        for index in chunks(lanes, seen, effort, kind, self.execution.width, workers):
+        load, jobs = self._load(lanes, len(request.starts.params)), []
+        for index in chunks(lanes, load, workers):
             chunk = lanes.take(index)
-            samples = int(chunk.steps[0] * min(chunk.sizes.max(), batch_size))
-            inlet = self.traits.inlet if spans[index[0]] else None
+            samples = int(chunk.steps[0] * min(chunk.sizes.max(), self._plain.batch_size))
+            inlet = self.traits.inlet if load.kind[index[0]] < 0 else None
             shared = self._shared(samples) if not inlet and (chunk.group == chunk.group[0]).all() else ()
             program = self.program(replace(self._tuned, shared=shared, inlet=inlet, unfold=self.execution.unfold))
             work = partial(program, weights, chunk, request.norms, request.sample_losses)
-            cost = float(effort[index].sum()) * (self.traits.activation_bytes + program.feed.sample_bytes)
+            cost = load.cost(index) * (self.traits.activation_bytes + program.feed.sample_bytes)
             jobs.append(Job(cost, work, partial(collect, index), self, self.traits.seeded))
         return jobs, trained
 
@@ -127,7 +121,9 @@ class Trainer:
         if not self.execution.fast:
             return self._reference
         if form not in self._programs:
-            program = self._checked(lambda: tuning.traced(self._program(form)), "eager steps") or self._reference
+            program = self._checked(
+                lambda: tuning.traced(self._program(form)), "steps without a span" if form.inlet else "eager steps"
+            ) or (self.program(replace(form, inlet=None)) if form.inlet else self._reference)
             if self.model.device.type == "cuda" and (replay := program.replay):
                 graphed = replace(program, replay=Graphs(replay, max(2, self.execution.width)))
                 program = self._checked(lambda: graphed, "steps without CUDA graphs", repeats=3) or program
@@ -155,13 +151,20 @@ class Trainer:
     def _shared(self, samples: int) -> tuple[str, ...]:
         return tuning.shareable(self._program(self._tuned), samples) if self.execution.fast else ()
 
-    def _spans(self, lanes: Lanes, seen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each lane's class of span or 0, and its work in ordinary samples."""
-        inlet, feed, params = self.traits.inlet, self._plain.feed, self.model.params
+    def _load(self, lanes: Lanes, groups: int) -> Load:
+        """A negative kind is a class of span. Otherwise it is the group, if weights are to be shared."""
+        inlet, feed = self.traits.inlet, self._plain.feed
+        seen = lanes.steps * np.minimum(lanes.sizes, self._plain.batch_size)
+        # Lanes can share weights only within a group, which is worth it if groups are large enough to fill chunks.
+        shared = self._shared(int(np.median(seen))) if len(lanes) >= 4 * groups or groups == 1 else ()
+        load = Load(seen, seen, lanes.group * bool(shared), np.full(len(lanes), self.execution.width))
         if not (inlet and self._tuned.dense and self.execution.fast and feed.device.type == "cpu") or feed.augment:
-            return 0 * seen, seen
-        classes, saved = savings(lanes, seen, params[inlet.name])
-        return classes, seen - saved / (2.5 * sum(shape.numel() for shape in params.values()))
+            return load
+        out, features = self.model.params[inlet.name]
+        sharing = (inlet.name in shared) & (seen * (out + features) < out * features)  # which is cheaper still
+        spans = choose_spans(lanes, seen * ~sharing, self.model.params, inlet.name)
+        width = np.clip(tuning.CACHE_BYTES // spans.bytes.astype(int), 1, load.width)
+        return Load(*np.where(spans.classes > 0, [seen, spans.work.astype(int), -spans.classes, width], load))
 
     def _seconds(self, unfold: bool) -> float:
         try:

@@ -78,7 +78,8 @@ def check(program: Program, plain: Program, largest_client: int, repeats: int = 
     weights = _initial(program)
     form = program.step.form
     tolerance = 0.25 if form.bf16 else 0.1 if program.feed.device.type == "cuda" else 0.01  # TF32 has 10 bits
-    lanes = trial_lanes(1 + form.stacked, max(2, min(program.batch_size, largest_client)), len(program.feed))
+    rows = min(program.batch_size, 32 if form.inlet else largest_client)  # a span grows with the square of them
+    lanes = trial_lanes(1 + form.stacked, max(2, rows), len(program.feed))
     alone = [plain(weights, lanes.take(np.array([lane]))) for lane in range(len(lanes))]
     for count in range(len(lanes), 0, -1):
         for _ in range(repeats):

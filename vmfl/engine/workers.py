@@ -1,7 +1,6 @@
 """Share the device among independent jobs: a core each on a CPU, a stream for each task on a GPU."""
 
 import ctypes
-import gc
 import os
 import platform
 from collections import deque
@@ -46,8 +45,6 @@ class Workers:
                     setattr(cudnn, name, value)
                 stack.enter_context(torch.cuda.device(self.device))
             stack.enter_context(_keeping_freed_memory())
-            gc.freeze()  # a full collection would go through all of torch's objects, for a tenth of a second
-            stack.callback(gc.unfreeze)
             _use_threads(1)
             yield
 
