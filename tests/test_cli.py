@@ -8,7 +8,7 @@ import torch
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from vmfl import loading, models
+from vmfl import grid, loading, models
 from vmfl.cli import main
 
 
@@ -107,7 +107,7 @@ def test_help_and_configuration_errors_need_no_torch():
 
 @pytest.mark.parametrize("name", loading.presets())
 def test_presets_are_valid(name):
-    entries = loading.expand(loading.read(name))
+    entries = grid.expand(loading.read(name), {})
     assert all(loading.configure(entry.config.described()).described() == entry.config.described() for entry in entries)
 
 

@@ -14,7 +14,7 @@ import yaml
 from PIL import Image
 
 import vmfl
-from vmfl import loading
+from vmfl import grid, loading
 from vmfl.cli import main
 from vmfl.config import Config, Local, Task
 from vmfl.policies import POLICIES
@@ -29,7 +29,8 @@ def stand_ins(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(ROOT)
     configure, random = loading.configure, np.random.default_rng(0)
-    monkeypatch.setattr(loading, "configure", lambda *given: configure(*given).model_copy(update={"rounds": 2}))
+    for module in (loading, grid):
+        monkeypatch.setattr(module, "configure", lambda *given: configure(*given).model_copy(update={"rounds": 2}))
     Path("cache").mkdir()
     for name, count, channels in (("cifar10", 600, 3), ("gtsrb", 600, 3), ("mnist", 2400, 1)):
         x, y = random.integers(256, size=(count, 8, 8, channels), dtype=np.uint8), np.arange(count) % 10
@@ -109,3 +110,13 @@ def test_every_setting_is_documented():
     assert not [
         key for name, policy in POLICIES.items() for key in (name, *policy.model_fields) if f"`{key}`" not in methods
     ]
+
+
+def test_imports_go_down_the_architectures_table():
+    rows = re.findall(r"^\| (`.*?) \|", PAGES["architecture.md"].read_text("utf-8").partition("## The engine")[0], re.M)
+    levels = {name: level for level, row in enumerate(rows) for name in re.findall(r"\w+", row)}
+    for path in (ROOT / "vmfl").rglob("*.py"):
+        if not (own := path.relative_to(ROOT / "vmfl").parts[0].removesuffix(".py")).startswith("__"):
+            found = re.findall(r"from vmfl(?:\.(\w+)| import (.*))", path.read_text("utf-8"))
+            imported = {name for one, many in found for name in re.findall(r"\w+", one or many)} - {"__version__"}
+            assert not [name for name in imported if levels[name] < levels[own]], path

@@ -155,3 +155,21 @@ def test_batch_statistics_are_not_taken_over_one_class(train, blobs, monkeypatch
 
 def test_a_task_that_never_trains_is_pointed_out(train, caplog):
     assert train({"deadline": 1e-3}).summary["untrained"] == ["a", "b"] and "no update ever arrived" in caplog.text
+
+
+def test_a_policy_that_compares_losses_refuses_a_loss_for_the_whole_batch(train):
+    with pytest.raises(ValueError, match="must give one for each sample"):
+        train({"policy": "lvr", "tasks.a.loss": torch.nn.CrossEntropyLoss()})
+    assert train({"policy": "lvr", "tasks.a.loss": torch.nn.CrossEntropyLoss(reduction="none")}).status == "finished"
+
+
+def test_a_probe_that_needs_setting_up_must_be_asked_for_at_once(train):
+    class Late(vmfl.Policy):
+        def probes(self, round):
+            return ["sample_losses"] * (round > 1)
+
+        def select(self, state, view, key):
+            return vmfl.tools.fill(view, vmfl.Cohort(*view.counts.new_zeros(2, 0)), key)
+
+    with pytest.raises(ValueError, match="in round 1 too"):
+        train({"policy": Late})

@@ -262,7 +262,7 @@ def test_bad_folders(tmp_path):
     for name in ("summary.json", "config.yaml", "metrics.csv", "clients.csv"):
         run = make(tmp_path)
         (run / name).write_text("{\n{\n")
-        with pytest.raises(VmflError, match=f"cannot read .*{name}"):
+        with pytest.raises(VmflError, match=f"cannot read .*{name}|{name} is damaged"):
             report(run)
 
 
@@ -272,4 +272,4 @@ def test_runs_on_changed_files_are_not_averaged_together(tmp_path):
         hashes = {"t/data": data, "partition or speeds": str(seed)}
         summary.write_text(json.dumps(json.loads(summary.read_text()) | {"hashes": hashes}))
     table = report(tmp_path).table.query("metric == 'accuracy'").sort_values("n")
-    assert table["mean"].tolist() == pytest.approx([0.9, 0.3]) and table["method"].str.startswith("files=").all()
+    assert table["mean"].tolist() == pytest.approx([0.9, 0.3]) and table["method"].str.startswith("t/data=").all()

@@ -14,17 +14,18 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 import vmfl
-from vmfl import stack
+import vmfl.policies
+from vmfl import runner
 from vmfl.output.folder import locked
 from vmfl.output.results import Result
 from vmfl.policies import POLICIES
 
 INTERRUPTING = """
 import os
-import vmfl.stack
+import vmfl.runner
 from vmfl.policies import POLICIES
 
-vmfl.stack.CHECKPOINT_SECONDS = vmfl.stack.CHECKPOINT_SPACING = 0
+vmfl.runner.CHECKPOINT_SECONDS = vmfl.runner.CHECKPOINT_SPACING = 0
 
 
 class Interrupting(POLICIES["oort"]):
@@ -46,7 +47,7 @@ def test_six_rounds_against_three_and_a_resume(train, name):
 @pytest.mark.parametrize(("name", "status"), [("SIGINT", "stopped"), ("SIGTERM", "stopped"), ("SIGKILL", "running")])
 def test_after_a_signal(small, train, tmp_path, monkeypatch, name, status):
     for interval in ("CHECKPOINT_SECONDS", "CHECKPOINT_SPACING"):  # the policy's file changes them
-        monkeypatch.setattr(stack, interval, getattr(stack, interval))
+        monkeypatch.setattr(runner, interval, getattr(runner, interval))
     (tmp_path / "policy.py").write_text(INTERRUPTING)
     (config := tmp_path / "config.yaml").write_text(
         yaml.safe_dump(small | {"policy": "policy.py:Interrupting", "server": "fedadam"})
@@ -136,3 +137,28 @@ def test_a_run_stored_in_format_1_opens_and_goes_on(tmp_path):
     assert resumed.selections["client"].tolist() == unbroken.selections["client"].tolist()
     torch.testing.assert_close(resumed.state_dict("digits"), unbroken.state_dict("digits"))
     assert vmfl.report(stored).table.set_index("metric")["mean"]["accuracy"] == pytest.approx(resumed.final["accuracy"])
+
+
+def test_a_run_that_failed_in_round_1_goes_on_once_its_code_is_mended(train, tmp_path):
+    code = "import vmfl.policies\nclass P(vmfl.policies.MultiFedAvg):\n    def observe(self, *_): return {}\n"
+    (tmp_path / "p.py").write_text(code.replace("{}", "1 / 0"))
+    with pytest.raises(ValueError, match="ZeroDivision"):
+        train({"policy": f"{tmp_path}/p.py:P"})
+    (tmp_path / "p.py").write_text(code)
+    assert_same_run(vmfl.resume(tmp_path / "run0", quiet=True), train())
+
+
+def test_a_run_cannot_end_on_a_round_that_was_not_evaluated(train, tmp_path):
+    class Failing(vmfl.policies.MultiFedAvg):
+        def observe(self, state, view, feedback):
+            return {"odds": 1 / (view.round - 3)}
+
+    with pytest.raises(ValueError, match="ZeroDivision"):
+        train({"policy": Failing})
+    with pytest.raises(ValueError, match="not evaluated in round 2"):
+        vmfl.resume(tmp_path / "run0", {"policy": Failing}, rounds=2)
+
+
+def test_a_task_may_be_named_data(train, small):
+    result = train(config=small | {"tasks": {"data": small["tasks"]["a"]}})
+    assert vmfl.resume(result.folder, rounds=7, quiet=True).final["round"] == 7

@@ -153,3 +153,48 @@ def test_a_scheduler_with_two_workers_of_which_one_is_killed(small, train, tmp_p
     assert set(result.results["status"]) == {"finished"}
     for seed, run in enumerate(result.runs):
         assert_same_run(run, train({"seed": seed}), atol=1e-5)
+
+
+def test_a_setting_reaches_every_choice_of_the_grid_that_has_it(sweep):
+    result = sweep({"partition.alpha": 7}, grid={"partition": ["lda", "iid", "dirichlet"]}, training=False)
+    partitions = [yaml.safe_load((run.folder / "config.yaml").read_text())["partition"] for run in result.runs]
+    assert [partition.get("alpha") for partition in partitions] == [7, None, 7]
+
+
+def test_a_setting_that_no_run_would_get_is_refused(sweep):
+    with pytest.raises(ValueError, match="not a setting of any choice in the grid"):
+        sweep({"server.tau": 1}, grid={"server": ["fedavg", "fedavgm"]})
+    with pytest.raises(ValueError, match="every variant gives it its own value"):
+        sweep({"clients": 5}, variants={"few": {"clients": 4}, "more": {"clients": 8}})
+
+
+def test_numpy_values_in_a_grid(sweep):
+    results = sweep(grid={"local.lr": np.logspace(-2, -1, 2), "clients": np.arange(5, 6)}, training=False).results
+    assert results[["local.lr", "clients"]].to_numpy().tolist() == [[0.01, 5], [0.1, 5]]
+
+
+def test_models_given_as_objects_stay_apart(sweep):
+    models = [lambda: nn.Linear(8, 3), lambda: nn.Linear(8, 3, bias=False)]
+    result = sweep(grid={"tasks.a.model": models}, seeds=2)
+    assert result.results["tasks.a.model"].nunique() == 2
+    assert vmfl.report(result.folder).table.query("metric == 'accuracy'")["n"].tolist() == [2, 2]
+    with pytest.raises(ValueError, match="resume each run's own folder"):
+        vmfl.resume(result.folder, {"tasks.a.model": models[0]}, rounds=7)
+
+
+def test_an_object_is_given_again_only_to_the_runs_that_had_it(sweep):
+    class Own(POLICIES["multifedavg"]):
+        K: int = 1
+
+    folder = sweep(grid={"policy": [Own(K=2), "oort"]}).folder
+    resumed = vmfl.resume(folder, {"policy": Own}, rounds=7, quiet=True)
+    policies = [yaml.safe_load((run.folder / "config.yaml").read_text())["policy"] for run in resumed.runs]
+    assert resumed.results["round"].tolist() == [7, 7] and policies[0]["K"] == 2 and policies[1]["name"] == "oort"
+
+
+def test_a_bad_group_ends_only_its_own_run(sweep):
+    class Lost(POLICIES["multifedavg"]):
+        def plan(self, state, view, cohort, samples, key):
+            return vmfl.Plan(group=torch.ones_like(cohort.tasks))
+
+    assert sweep(grid={"policy": [Lost, "oort"]}).results["status"].tolist() == ["failed", "finished"]

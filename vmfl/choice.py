@@ -25,7 +25,8 @@ class Settings(BaseModel):
     def _known_keys(cls, given: Any) -> Any:
         if not isinstance(given, Mapping):
             return given
-        settings = {str(key).lower(): value for key, value in given.items()}
+        fields = {name.lower(): name for name in cls.model_fields}
+        settings = {fields.get(str(key).lower(), str(key).lower()): value for key, value in given.items()}
         for key, value in settings.items():
             if key not in cls.model_fields:
                 raise unknown("key", key, cls.model_fields)
@@ -82,7 +83,7 @@ def choose(given: Any, kind: str, base: type[Choice], known: Mapping[str, Any]) 
     elif isinstance(found, type) and issubclass(found, base):
         choice = found(**settings)
     else:
-        raise VmflError(f"{name!r} is not a {kind}: it must be a subclass of vmfl.{base.__name__}")
+        raise VmflError(f"{name!r} is not a {kind}: it must be a subclass of {base.__name__}")
     if isinstance(name, str) and is_reference(name):
         choice._reference = name
     return choice

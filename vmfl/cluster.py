@@ -15,9 +15,10 @@ import torch
 
 from vmfl.engine.workers import usable_cores
 from vmfl.errors import VmflError, brief
+from vmfl.library import Library
 from vmfl.output.folder import RunFolder
-from vmfl.stack import Stack, Watcher, execute
-from vmfl.workload import Library
+from vmfl.runner import Watcher, execute
+from vmfl.stack import Stack
 
 log = logging.getLogger("vmfl")
 _ONE_AT_A_TIME = threading.Lock()  # a stack takes its worker's whole device, however many threads the worker has

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self, TypeVar
 
+import numpy as np
 from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
 
 from vmfl.choice import OBJECT, Choice, Settings, choose, is_reference, placeholder
@@ -21,6 +22,8 @@ from vmfl.system import SPEEDS, Devices, LogNormal, Speeds, Stragglers
 MOST_CLIENTS = 10_000_000
 MOST_ROUNDS = 1_000_000
 MOST_RUNS = 10_000
+PATH_KEYS = ("data", "test_data", "init", "path")
+SEEDED_HASH = "partition or speeds"  # among the hashes that guard a resume
 LOSS_NAMES = ("cross_entropy", "mse", "l1")
 CHOICES: dict[str, tuple[str, type[Choice], dict[str, Any]]] = {
     "policy": ("policy", Policy, POLICIES),
@@ -210,11 +213,13 @@ def plain(value: Any, key: str = "") -> Any:
     """In the types that YAML and JSON have."""
     if isinstance(value, Choice):
         return value.described()
+    if isinstance(value, np.generic):
+        return value.item()
     if value is None or isinstance(value, (str, int, float)):
         return value
-    if key not in ("data", "test_data", "init"):
+    if key not in PATH_KEYS:
         if isinstance(value, (BaseModel, Mapping)):
-            return {name: plain(item, name.rpartition(".")[2]) for name, item in dict(value).items()}
+            return {name: plain(item, name.rpartition(".")[2] * (key != "tasks")) for name, item in dict(value).items()}
         if isinstance(value, (list, tuple)):
             return [plain(item) for item in value]
     return placeholder(value)

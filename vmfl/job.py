@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 import re
@@ -16,14 +17,13 @@ from typing import TYPE_CHECKING
 from vmfl import limits
 from vmfl.config import plain
 from vmfl.errors import Stopped, VmflError, brief
-from vmfl.loading import Entry
+from vmfl.grid import Entry
 from vmfl.output.folder import RunFolder, refuse_if_used, write_whole, write_yaml
 from vmfl.output.progress import Display
 from vmfl.output.results import Result, SweepResult
 
 if TYPE_CHECKING:
     from vmfl.stack import Stack
-    from vmfl.workload import Library
 
 log = logging.getLogger("vmfl")
 Folder = str | os.PathLike
@@ -47,13 +47,14 @@ class Job:
         for entry in self.entries:
             limits.require(limits.client_bytes(entry.config), f"{entry.config.clients or 0:,} clients")
 
-        from vmfl import cluster, stack, workload
+        from vmfl import cluster, stack
+        from vmfl.library import Library
 
         self.workers = cluster.worker_count(self.scheduler, self.workers, self.entries[0].config.device)
         if not self.scheduler:
             for device in {entry.config.device for entry in self.entries}:
                 stack.pick_device(device)
-        self.library: Library = workload.Library()
+        self.library = Library()
         members = [
             stack.Member(entry.config, Path(entry.name))
             for entry in self.entries
@@ -122,7 +123,7 @@ class Job:
         return self.signal is not None
 
     def _run(self, folder: Path) -> dict[Path, Exception]:
-        from vmfl import cluster, stack
+        from vmfl import cluster, runner
 
         stacks = [one.under(folder) for one in self.stacks]
         if not stacks:
@@ -133,11 +134,12 @@ class Job:
         done = {member.folder: RunFolder(member.folder).summary().get("round", 0) for member in members}
         errors: dict[Path, Exception] = {}
         try:
-            with self._signals(), self.display.tracking(done, sum(member.config.rounds for member in members)):
+            total = sum(member.config.rounds for member in members)
+            with self._signals(), _collecting_only_new_objects(), self.display.tracking(done, total):
                 if self.scheduler or self.workers:
                     return cluster.distribute(stacks, self, self.scheduler, self.workers or 0)
                 for one in stacks:
-                    errors |= {} if self.stopping() else stack.execute(one, self.library, self)
+                    errors |= {} if self.stopping() else runner.execute(one, self.library, self)
         except OSError as error:
             raise VmflError(f"{error}. Once that is mended, continue with `vmfl resume {folder}`") from error
         return errors
@@ -193,6 +195,17 @@ class Job:
             ):
                 restore.callback(signal.signal, number, signal.signal(number, handle) or signal.SIG_DFL)
             yield
+
+
+@contextmanager
+def _collecting_only_new_objects() -> Iterator[None]:
+    """A full garbage collection would go through all of torch's objects, for a tenth of a second."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.collect()  # or the next job would freeze this one's garbage
+        gc.unfreeze()
 
 
 def _located(error: Exception) -> str:

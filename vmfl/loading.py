@@ -1,24 +1,20 @@
 """From a preset, a YAML file or a mapping, with overrides by dotted key, to checked configurations."""
 
-import itertools
-import math
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Any
 
 import yaml
-from pydantic import Field, field_validator
 
-from vmfl.choice import OBJECT, Settings
-from vmfl.config import CHOICES, MOST_RUNS, Config, plain, validated
+from vmfl.choice import OBJECT
+from vmfl.config import CHOICES, PATH_KEYS, Config, validated
 from vmfl.data.sources import KNOWN
 from vmfl.errors import VmflError, unknown
 
 Source = str | os.PathLike | Mapping[str, Any] | None
 Overrides = Mapping[str, Any]
-PATH_KEYS = ("data", "test_data", "init", "path")
 
 
 class _Loader(yaml.SafeLoader):
@@ -146,71 +142,3 @@ def _set(old: Any, path: list[str], value: Any, where: tuple[str, ...]) -> Any:
 
 def configure(settings: Mapping[str, Any], overrides: Overrides | None = None) -> Config:
     return validated(Config, {k: v for k, v in overridden(settings, overrides or {}).items() if k != "sweep"})
-
-
-class Sweep(Settings):
-    variants: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
-    grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(default_factory=dict)
-    seeds: Annotated[int, Field(ge=1)] | Annotated[list[int], Field(min_length=1)] = 1
-
-    @field_validator("grid")
-    @classmethod
-    def _without_seed(cls, grid: dict[str, list[Any]]) -> dict[str, list[Any]]:
-        if "seed" in grid:
-            raise VmflError("give the seeds as `seeds`, a count or a list, and not in the grid")
-        return grid
-
-
-def sweeping(settings: Mapping[str, Any], overrides: Overrides, grid: Any, variants: Any, seeds: Any) -> dict[str, Any]:
-    """The settings with `overrides`, and with their sweep section amended by what else is given."""
-    if both := overrides.keys() & dict(grid or {}):
-        raise VmflError(f"{min(both)} is both set and in the grid")
-    settings = overridden(settings, overrides)
-    own = validated(Sweep, settings.get("sweep") or {}, "sweep")
-    grid = {key: values for key, values in own.grid.items() if key not in overrides} | dict(grid or {})
-    given = {"variants": variants or own.variants, "grid": grid, "seeds": own.seeds if seeds is None else seeds}
-    return settings | {"sweep": given}
-
-
-class Entry(NamedTuple):
-    """One run of a sweep."""
-
-    name: str  # of its folder
-    config: Config
-    variant: str | None
-    grid: dict[str, Any]
-
-
-def expand(settings: Mapping[str, Any]) -> list[Entry]:
-    """Variants x grid x seeds. A count of seeds starts from the configuration's own seed."""
-    sweep = validated(Sweep, settings.get("sweep") or {}, "sweep")
-    count = len(sweep.variants or [0]) * math.prod(map(len, sweep.grid.values()))
-    count *= sweep.seeds if isinstance(sweep.seeds, int) else len(sweep.seeds)
-    if count > MOST_RUNS:
-        raise VmflError(f"this sweep has {count:,} runs, and the limit is {MOST_RUNS:,}")
-    entries: list[Entry] = []
-    variants: list[tuple[Any, Any]] = [*sweep.variants.items()] or [(None, None)]
-    for (variant, changes), *values in itertools.product(variants, *sweep.grid.values()):
-        point = dict(zip(sweep.grid, values, strict=True))
-        labels = {key: _label(plain(value, key.rpartition(".")[2])) for key, value in point.items()}
-        words = [variant] * (variant is not None) + [f"{key.rpartition('.')[2]}={v}" for key, v in labels.items()]
-        try:
-            config = configure(overridden(settings, changes or {}), point)
-            seeds = range(config.seed, config.seed + sweep.seeds) if isinstance(sweep.seeds, int) else sweep.seeds
-            configs = [
-                validated(Config, {key: getattr(config, key) for key in Config.model_fields} | {"seed": seed})
-                for seed in dict.fromkeys(seeds)
-            ]
-        except VmflError as error:
-            raise VmflError(f"{error} (in the run with {', '.join(words)})" if words else str(error)) from None
-        for config in configs:
-            slug = re.sub(r"[^\w.=-]+", "_", "-".join(re.sub(r"=.*[/\\]", "=", word) for word in words))[:100]
-            name = "-".join(filter(None, [f"{len(entries):0{len(str(count - 1))}}", slug, f"seed={config.seed}"]))
-            entries.append(Entry(name, config, variant, labels))
-    return entries
-
-
-def _label(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return " ".join(str(item) if key == "name" else f"{key}={item}" for key, item in value.items())
-    return str(value) if isinstance(value, list) else value

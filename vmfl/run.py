@@ -11,15 +11,16 @@ from torch import Tensor
 
 from vmfl import fpc, keys, system
 from vmfl.choice import source_hash
-from vmfl.config import Config
+from vmfl.config import SEEDED_HASH, Config
 from vmfl.data.feed import upload
 from vmfl.data.partitions import Holdings, Natural
 from vmfl.engine.model import Weights
 from vmfl.errors import VmflError
+from vmfl.library import Library, digest
 from vmfl.policies import checks
 from vmfl.policies.protocol import View
 from vmfl.system import Fleet, Table
-from vmfl.workload import Library, Workload, digest
+from vmfl.workload import Workload
 
 DEFAULT_CLIENTS = 40
 
@@ -134,10 +135,10 @@ class Run:
             f"{name}/server": rules.server for name, rules in self.config.rules.items()
         }
         hashes = {name: source_hash(choice._reference) for name, choice in choices.items() if choice._reference}
-        hashes["partition or speeds"] = digest(
+        hashes[SEEDED_HASH] = digest(
             self.fleet.speed.astype(np.float32), *self.fleet[1:], *(h.samples for h in self.holdings)
         )
-        return {name: value for workload in self.workloads for name, value in workload.hashes().items()} | hashes
+        return {name: value for workload in self.workloads for name, value in workload.hashes.items()} | hashes
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         if [params.shape for params in saved["params"]] != [params.shape for params in self.state.params]:
@@ -204,6 +205,8 @@ class Run:
             with about(workload.name):
                 if "errors" in self.policy.probes(1) and "accuracy" not in workload.metrics:
                     raise VmflError("the policy reads error rates, and this task has no classes")
+                if {"client_losses", "sample_losses"} & {*self.policy.probes(1)} and not workload.has_sample_losses:
+                    raise VmflError("the policy compares losses, so the loss must give one for each sample")
                 weights.append(workload.model.weights_of(workload.module(self.config)))
                 self.policy.send(weights[-1].params, workload.model.params)  # a policy may refuse the model
         tracked = "sample_losses" in self.policy.probes(1)

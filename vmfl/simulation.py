@@ -13,7 +13,7 @@ from vmfl.config import Config
 from vmfl.data.feed import upload
 from vmfl.engine.workers import Workers
 from vmfl.keys import Key
-from vmfl.policies import checks
+from vmfl.policies import checks, tools
 from vmfl.policies.protocol import Feedback, Updates
 from vmfl.run import Run
 from vmfl.system import Status, Work
@@ -54,6 +54,7 @@ def advance(runs: Sequence[Run], workers: Workers, began: float) -> list[Turn]:
 def select(turn: Turn, workers: Workers) -> None:
     run = turn.run
     turn.probes = run.policy.probes(run.state.round + 1) if run.training else ()
+    checks.probes(turn.probes, run.policy.probes(1))
     measure.probe(run, turn.probes, workers)
     turn.view = view = run.view()
     with checks.unchanged(view):
@@ -81,6 +82,10 @@ def plan_work(turn: Turn, workers: Workers) -> None:
     turn.samples = system.processed(turn.timeline.steps, sizes, turn.work.batch_size)
     turn.weight, turn.norm = np.zeros((2, len(clients)))
     turn.loss, turn.square_loss = np.full((2, len(clients)), np.nan)
+    turn.sent, groups = {}, given(plan.group, 0 * tasks)
+    for task in np.unique(tasks[turn.timeline.steps > 0]).tolist() if run.training else ():
+        turn.sent[task] = run.policy.send(run.state.params[task], run.workloads[task].model.params)
+        checks.groups(groups[(tasks == task) & (turn.timeline.steps > 0)], turn.sent[task])
 
 
 def aggregate(turn: Turn) -> None:
@@ -115,12 +120,11 @@ def observe(turn: Turn) -> None:
     feedback = Feedback._make((cohort, upload(completed, run.device), *upload(figures, run.device), samples))
     with checks.unchanged(turn.view):
         policy = checks.state(run.policy.observe(state.policy, turn.view, feedback), "policy")
-    losses = torch.where(feedback.loss.isnan(), cohort.of(state.losses), feedback.loss)
     run.state = replace(
         state,
         policy=policy,
-        counts=state.counts.index_put(tuple(cohort), cohort.of(state.counts) + 1),
-        losses=state.losses.index_put(tuple(cohort), losses),
+        counts=tools.put(state.counts, cohort, cohort.of(state.counts) + 1),
+        losses=tools.put(state.losses, cohort, feedback.loss, ~feedback.loss.isnan()),
         round=state.round + 1,
         sim_time=state.sim_time + turn.timeline.elapsed,
         diverged_updates=state.diverged_updates + int((turn.timeline.status == Status.diverged).sum()),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,10 +10,11 @@ from typing import Any
 
 from vmfl import loading
 from vmfl.choice import OBJECT
-from vmfl.config import Config, flattened, may_change
+from vmfl.config import CHOICES, Config, flattened, may_change
 from vmfl.errors import VmflError
+from vmfl.grid import Entry, expand, sweeping
 from vmfl.job import SWEEP_FILE, Folder, Job
-from vmfl.loading import Entry, Overrides, Source
+from vmfl.loading import Overrides, Source
 from vmfl.output.folder import RunFolder, locked, new_folder, refuse_if_used
 from vmfl.output.results import Result, SweepResult
 
@@ -46,8 +48,8 @@ def sweep(
     quiet: bool = False,
 ) -> SweepResult:
     """Run variants x grid x seeds, stacked. A key that `overrides` sets leaves the configuration's own grid."""
-    settings = loading.sweeping(loading.read(config), overrides or {}, grid, variants, seeds)
-    job = Job(loading.expand(settings), "train" if training else "schedule", quiet, scheduler, workers)
+    settings = sweeping(loading.read(config), overrides or {}, grid, variants, seeds)
+    job = Job(expand(settings, overrides or {}), "train" if training else "schedule", quiet, scheduler, workers)
     job.prepare(out)
     if dry_run:
         job.show_stacks()
@@ -85,27 +87,45 @@ def resume(
             mode, runs = saved["mode"], saved["runs"]
         else:
             mode, runs = RunFolder(folder).summary().get("mode", "train"), {"": {"variant": None, "grid": {}}}
-        entries = []
-        for name, run in runs.items():
-            path = folder / name / "config.yaml"
-            config = _resumed(loading.read(path if path.exists() else run["config"]), overrides, RunFolder(path.parent))
-            entries.append(Entry(name, config, run["variant"], run["grid"]))
+        paths = {name: folder / name / "config.yaml" for name in runs}
+        settings = {name: loading.read(path if path.exists() else runs[name]["config"]) for name, path in paths.items()}
+        changes = _changes(settings, {name: run["grid"] for name, run in runs.items()}, overrides)
+        entries = [
+            Entry(name, _resumed(settings[name], changes[name], RunFolder(folder / name)), run["variant"], run["grid"])
+            for name, run in runs.items()
+        ]
         job = Job(entries, mode, quiet, scheduler, workers if is_sweep else 0)
         job.prepare(None, folder)
         return job.run_sweep(folder) if is_sweep else job.run_single(folder)
 
 
-def _resumed(settings: Mapping[str, Any], overrides: Overrides, folder: RunFolder) -> Config:
-    saved = dict(flattened(settings))
-    for key in overrides:
-        if not may_change(key, saved.get(key)):
+def _changes(settings: Mapping[str, Overrides], grids: Mapping[str, Overrides], overrides: Overrides) -> dict[str, Any]:
+    """For each run, the overrides that it takes. A path or an object goes to the runs that had it."""
+    saved = {name: dict(flattened(own)) for name, own in settings.items()}
+    changes: dict[str, Any] = {name: {} for name in saved}
+    for key, value in overrides.items():
+        takers = [name for name in saved if may_change(key, saved[name].get(key))]
+        if not takers:
             raise VmflError(f"a resume cannot change {key}: only rounds, the device, paths and Python objects")
-    for key, value in saved.items():
+        if not may_change(key, None) and len({(saved[name][key], grids[name].get(key)) for name in takers}) > 1:
+            raise VmflError(f"the runs differ in {key}: resume each run's own folder to give it")
+        for name in takers:
+            keeps_settings = key in CHOICES and isinstance(value, (str, os.PathLike, type))
+            changes[name][key] = settings[name][key] | {"name": value} if keeps_settings else value
+    return changes
+
+
+def _resumed(settings: Mapping[str, Any], overrides: Overrides, folder: RunFolder) -> Config:
+    for key, value in flattened(settings):
         if key not in overrides and str(value).startswith(OBJECT):
             raise VmflError(f"{key} was a Python object: give it again, as in vmfl.resume(folder, {{'{key}': ...}})")
     config = loading.configure(settings, overrides)
-    if config.rounds < (done := folder.summary().get("round", 0)):
+    summary = folder.summary()
+    done, scored = summary.get("round", 0), any(name.endswith("/loss") for name in summary.get("final", ()))
+    if config.rounds < done:
         raise VmflError(f"{folder.path} has already run {done} rounds, so it cannot end after {config.rounds}")
+    if config.rounds == done and summary["mode"] == "train" and not scored and summary["status"] != "diverged":
+        raise VmflError(f"{folder.path} was not evaluated in round {done}, so it must run at least one more")
     return config
 
 

@@ -28,7 +28,7 @@ def train_lanes(turns: Sequence[Turn], workers: Workers) -> None:
         members = [(turn, np.flatnonzero((turn.work.tasks == task) & (turn.timeline.steps > 0))) for turn in turns]
         members = [(turn, own) for turn, own in members if len(own)]
         if members:
-            sent = [turn.run.policy.send(turn.run.state.params[task], workload.model.params) for turn, _ in members]
+            sent = [turn.sent[task] for turn, _ in members]
             buffers = [
                 turn.run.state.buffers[task].expand(len(s), -1) for (turn, _), s in zip(members, sent, strict=True)
             ]

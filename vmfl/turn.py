@@ -24,6 +24,7 @@ class Turn:
     plan: Plan
     kept: np.ndarray | None  # [samples of the cohort]
     timeline: Timeline
+    sent: dict[int, Tensor]  # by task: the parameters that its groups start from
     samples: np.ndarray
     weight: np.ndarray
     loss: np.ndarray
@@ -34,7 +35,9 @@ class Turn:
     def __init__(self, run: Run) -> None:
         self.run, self.row = run, {}
         self.sums: dict[int, Weights] = {}
-        self.undo: list[Callable[[], object]] = [partial(setattr, run, "state", run.state)]
+        self.undo: list[Callable[[], object]] = [
+            partial(setattr, run, name, getattr(run, name)) for name in ("state", "diverged")
+        ]
 
     def roll_back(self) -> None:
         """Leave the run as it was before this round."""

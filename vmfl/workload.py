@@ -1,9 +1,8 @@
 """What the runs of a stack share for one task: its data on the device, its model, and the engine for them."""
 
-import hashlib
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,6 @@ from torch import Tensor, nn
 from vmfl import keys, models
 from vmfl.choice import is_reference, load, source_hash
 from vmfl.config import Config, Normalize, Task
-from vmfl.data import sources
 from vmfl.data.arrays import Arrays
 from vmfl.data.feed import Feed
 from vmfl.engine.evaluate import Evaluator, Metric
@@ -23,56 +21,10 @@ from vmfl.engine.optimizers import Optimizer
 from vmfl.engine.survey import flops_per_sample, private_generators, seed_generators
 from vmfl.engine.trainer import Trainer
 from vmfl.errors import VmflError, brief, unknown
+from vmfl.library import Library, digest, identity, load_weights
 
 CPU = torch.device("cpu")
 _TRIED = 7  # samples that a model is tried on: not a likely number of classes
-
-
-def identity(*values: Any) -> tuple:
-    """A key under which equal settings meet, and Python objects meet themselves."""
-    return tuple(value if value is None or isinstance(value, (str, int, float)) else id(value) for value in values)
-
-
-class Library:
-    """Reads each data set once, however many runs use it."""
-
-    def __init__(self) -> None:
-        self._arrays: dict[tuple, Arrays] = {}
-        self._hashes: dict[int, str] = {}
-        self.modules: dict[str, tuple[tuple, nn.Module]] = {}  # the one built last for each task
-
-    @staticmethod
-    def key(task: Task) -> tuple:
-        return (
-            *identity(task.data, task.test_data),
-            task.label_column,
-            task.client_column,
-            task.image_size,
-            task.regression,
-        )
-
-    def arrays(self, task: Task) -> Arrays:
-        key = self.key(task)
-        if key not in self._arrays:
-            columns = {"label": task.label_column, "client": task.client_column}
-            self._arrays[key] = sources.load(
-                task.data, test=task.test_data, regression=task.regression, image_size=task.image_size, **columns
-            )
-        return self._arrays[key]
-
-    def hash(self, task: Task) -> str:
-        arrays = self.arrays(task)
-        if id(arrays) not in self._hashes:
-            parts = arrays.x_train, arrays.y_train, arrays.x_test, arrays.y_test, arrays.owners
-            self._hashes[id(arrays)] = digest(*(part for part in parts if part is not None))
-        return self._hashes[id(arrays)]
-
-
-def digest(*arrays: np.ndarray) -> str:
-    hashed = hashlib.sha256()
-    for array in arrays:
-        hashed.update(np.ascontiguousarray(array).data)
-    return hashed.hexdigest()[:16]
 
 
 class Workload:
@@ -115,7 +67,7 @@ class Workload:
             if any(map(nn.parameter.is_lazy, module.parameters())):
                 self._outputs(module)
         if task.init is not None:
-            _load_weights(module, task.init)
+            load_weights(module, task.init)
         if any(tensor.is_complex() for tensor in module.state_dict().values() if isinstance(tensor, Tensor)):
             raise VmflError("the model has complex weights: store them as pairs of reals (torch.view_as_complex)")
         if not any(parameter.requires_grad for parameter in module.parameters()):
@@ -131,23 +83,33 @@ class Workload:
         return flops_per_sample(self.module(self.config), self.sample[0])
 
     @cached_property
+    def _tried(self) -> Any:
+        """The model's outputs on the sample."""
+        with private_generators(CPU), torch.enable_grad():
+            return self._outputs(clone(self.module(self.config)))
+
+    @property
+    def has_sample_losses(self) -> bool:
+        """Whether the loss gives a value for each sample, and not one for the batch."""
+        return self.loss.builtin or bool(_callable(self.task.loss, CPU)(self._tried, self.sample[1]).dim())
+
+    @cached_property
     def metrics(self) -> dict[str, Metric]:
         """What is evaluated. Finding that out also shows whether the model fits the data."""
-        with private_generators(CPU), torch.no_grad():
-            outputs, y, classes = self._outputs(clone(self.module(self.config))), self.sample[1], self.arrays.classes
-            shape = tuple(outputs.shape) if isinstance(outputs, Tensor) else None
-            wanted = (*y.shape, len(classes)) if classes else tuple(y.shape)
-            scores = bool(classes and shape and shape[:-1] == wanted[:-1] and shape[-1] >= wanted[-1])
-            one_each = shape is not None and outputs.numel() == y.numel()
-            if self.loss.builtin and not (scores if classes else one_each):
-                found = f"shape {shape}" if shape is not None else f"a {type(outputs).__name__}"
-                raise VmflError(
-                    f"the model does not fit the data: {_TRIED} samples give {found}, and the labels need {wanted}"
-                )
-            metrics: dict[str, Metric] = {"loss": self.loss}
-            if scores or (one_each and classes and len(classes) == 2):
-                metrics["accuracy"] = accuracy
-            metrics |= {name: _callable(metric, self.device) for name, metric in self.task.metrics.items()}
+        outputs, y, classes = self._tried, self.sample[1], self.arrays.classes
+        shape = tuple(outputs.shape) if isinstance(outputs, Tensor) else None
+        wanted = (*y.shape, len(classes)) if classes else tuple(y.shape)
+        scores = bool(classes and shape and shape[:-1] == wanted[:-1] and shape[-1] >= wanted[-1])
+        one_each = shape is not None and outputs.numel() == y.numel()
+        if self.loss.builtin and not (scores if classes else one_each):
+            found = f"shape {shape}" if shape is not None else f"a {type(outputs).__name__}"
+            raise VmflError(
+                f"the model does not fit the data: {_TRIED} samples give {found}, and the labels need {wanted}"
+            )
+        metrics: dict[str, Metric] = {"loss": self.loss}
+        if scores or (one_each and classes and len(classes) == 2):
+            metrics["accuracy"] = accuracy
+        metrics |= {name: _callable(metric, self.device) for name, metric in self.task.metrics.items()}
         return metrics
 
     @cached_property
@@ -163,9 +125,7 @@ class Workload:
 
     def check(self) -> None:
         """Raise whatever can be found without running the engine."""
-        metrics, y = self.metrics, self.sample[1]
-        with private_generators(CPU), torch.enable_grad():
-            outputs = self._outputs(clone(self.module(self.config)))
+        metrics, outputs, y = self.metrics, self._tried, self.sample[1]
         for name, metric in metrics.items():
             try:
                 values = torch.as_tensor(metric(outputs, y))
@@ -202,13 +162,16 @@ class Workload:
         self.trainer = Trainer(self.name, model, self.loss, optimizer, self.feeds["train"], bf16=bf16, **options)
         self.evaluator = Evaluator(model, self.trainer.traits, self.feeds["train"], bf16=bf16, fast=options["fast"])
 
+    @cached_property
     def hashes(self) -> dict[str, str]:
         code = {"model": self.task.model, "loss": self.task.loss, **self.task.metrics}
         found = {name: source_hash(item) for name, item in code.items() if isinstance(item, str) and is_reference(item)}
         found["data"] = self.library.hash(self.task)
-        if self.task.init is not None:  # a checkpoint holds all its other weights
-            frozen = fixed_tensors(self.module(self.config)).values()
-            found["init"] = digest(*(tensor.detach().double().numpy() for tensor in frozen))
+        module = None if self.task.model in models.MODELS else self.module(self.config)
+        frozen = [] if module is None else fixed_tensors(module).values()  # a checkpoint holds all its other weights
+        found["init"] = digest(*(tensor.detach().double().numpy() for tensor in frozen))
+        if callable(self.task.model):  # with no file to go by
+            found["model"] = digest(np.frombuffer(re.sub(r"0x\w+", "", repr(module)).encode(), np.uint8))
         return {f"{self.name}/{name}": value for name, value in found.items()}
 
     def _outputs(self, module: nn.Module) -> Any:
@@ -226,19 +189,6 @@ def _callable(given: Any, device: torch.device) -> Any:
     if not callable(function):
         raise VmflError(f"{given} is not a function of (outputs, targets)")
     return clone(function).to(device) if isinstance(function, nn.Module) else function
-
-
-def _load_weights(module: nn.Module, source: Any) -> None:
-    if isinstance(source, str) and not Path(source).is_file():
-        raise VmflError(f"init: no such file: {source}")
-    try:
-        weights = torch.load(source, map_location="cpu", weights_only=True) if isinstance(source, str) else source
-    except Exception as error:
-        raise VmflError(f"init: {source} is not a plain state_dict saved with torch.save") from error
-    try:
-        module.load_state_dict(weights)
-    except (RuntimeError, TypeError) as error:
-        raise VmflError(f"init does not fit the model: {' '.join(str(error).split())[:300]}") from error
 
 
 def _normalization(task: Task, arrays: Arrays) -> tuple[list[float], list[float]] | None:

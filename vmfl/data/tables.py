@@ -112,7 +112,7 @@ class Table:
         return marks == {self._doubtful_mark}
 
 
-def read_table(source: TableSource, required: Sequence[str], called: str = "the table") -> Table:
+def read_table(source: TableSource, required: Sequence[str], called: str) -> Table:
     """Read a CSV, TSV or Parquet file, or take a DataFrame, which messages know as `called`.
 
     It must have at least a row, and the `required` columns, by which the header is told from a title above it.

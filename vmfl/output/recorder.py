@@ -42,7 +42,7 @@ class Recorder:
         self._settings = {key: value for key, value in flattened(run.config.described()) if not may_change(key, value)}
         self._pending: dict[str, list[bytes]] = {METRICS: [], SELECTIONS: [], board.EVENTS: []}
         self._lengths = dict.fromkeys(self._pending, 0)
-        if saved := folder.checkpoint(run.device):
+        if (saved := folder.checkpoint(run.device)) and saved["state"]["round"]:  # before that, anything may change
             now = self._hashes | self._settings
             if changed := [
                 name for name, value in (saved["settings"] | saved["hashes"]).items() if now.get(name) != value
@@ -140,11 +140,22 @@ class Recorder:
 
     def close(self) -> None:
         """Write the results so far, and last of all the status that says they are whole."""
-        run, path = self.run, self.folder.path
-        self.closed = True
+        run, self.closed = self.run, True
         if not self._opened:
             return self.folder.note_failure(run.error or VmflError("not started"))
         self.checkpoint()
+        try:
+            self._write_results()
+        except OSError:
+            raise
+        except Exception as error:
+            run.error = run.error or error
+        done = "finished" if run.state.round == run.config.rounds else "stopped"
+        status = "failed" if run.error else "diverged" if run.diverged else done
+        return self.folder.update(status=status, error=run.error and brief(run.error))
+
+    def _write_results(self) -> None:
+        run, path = self.run, self.folder.path
         for task, workload in enumerate(run.workloads if run.training else ()):
             (path / "models").mkdir(exist_ok=True)
             write_tensors(path / "models" / f"{workload.name}.pt", workload.model.state_dict(run.state.weights(task)))
@@ -158,6 +169,3 @@ class Recorder:
         }
         self._pending[board.EVENTS] += [board.image(name, picture, run.state.round) for name, picture in shown.items()]
         self.flush()
-        done = "finished" if run.state.round == run.config.rounds else "stopped"
-        status = "failed" if run.error else "diverged" if run.diverged else done
-        return self.folder.update(status=status, error=run.error and brief(run.error))

@@ -1,6 +1,6 @@
 """Refuse, with the reason, what a policy or a server rule must not return."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -53,6 +53,16 @@ def plan(given: Any, members: int, samples: int, tasks: int) -> Plan:
         if name != "loss_power" and not bool((value >= 0).all()):
             raise VmflError(f"invalid plan: {name} has an entry that is negative or NaN")
     return given
+
+
+def groups(group: np.ndarray, sent: Tensor) -> None:
+    if (group >= len(sent)).any():
+        raise VmflError("invalid plan: a client's group has no model among those that the policy's send returns")
+
+
+def probes(asked: Collection[str], at_first: Collection[str]) -> None:
+    if late := {"sample_losses", "label_counts"} & {*asked} - {*at_first}:
+        raise VmflError(f"a policy that uses the probe {min(late)} must ask for it in round 1 too")
 
 
 def state(given: Any, owner: str) -> State:

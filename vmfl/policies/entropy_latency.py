@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
-from typing import TYPE_CHECKING
 
 from pydantic import Field
 
@@ -13,9 +12,6 @@ from vmfl.keys import Key
 from vmfl.lazy import torch
 from vmfl.policies import tools
 from vmfl.policies.protocol import Cohort, Policy, Probe, State, View
-
-if TYPE_CHECKING:
-    pass
 
 
 class EntropyLatency(Policy):

@@ -2,14 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from vmfl.keys import Key
 from vmfl.policies import tools
 from vmfl.policies.protocol import Cohort, Feedback, Policy, State, View
-
-if TYPE_CHECKING:
-    pass
 
 
 class RoundRobin(Policy):

@@ -5,16 +5,16 @@ figure panels all work among the groups of one setting.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from hashlib import sha256
 from typing import Any
 
+from vmfl.config import SEEDED_HASH, flattened
 from vmfl.errors import VmflError, unknown
 from vmfl.output.report.runs import Run
 
-SEEDED_HASH = "partition or speeds"  # the one of a run's hashes that differs from seed to seed
+DATA_KEYS = ["data", "test_data", "label_column", "client_column", "image_size", "loss", "targets"]
 METHOD_KEYS = ("variant", "policy", "server")
 
 
@@ -51,29 +51,18 @@ def text(value: object) -> str:
     return f"{value:.12g}" if isinstance(value, float) else "".join(c if c.isprintable() else " " for c in str(value))
 
 
-def flatten(mapping: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Dotted keys and their values. A choice's name goes under its own key: `policy`, and then `policy.alpha`."""
-    for key, value in mapping.items():
-        if not isinstance(value, Mapping):
-            yield prefix + str(key), value
-            continue
-        if isinstance(value.get("name"), str):
-            yield prefix + str(key), value["name"]
-            value = {name: setting for name, setting in value.items() if name != "name"}
-        yield from flatten(value, f"{prefix}{key}.")
-
-
 def gather(runs: list[Run]) -> list[Group]:
     """A group for each configuration. Of several runs with one seed, it keeps the one that got furthest."""
-    alike: list[Group] = []
-    for run in runs:
-        shared = {key: value for key, value in run.config.items() if key not in ("seed", "device", "sweep")}
-        config = dict(flatten(shared), mode=run.summary.get("mode"), tasks="+".join(map(str, run.tasks)))
-        group = next((group for group in alike if group.config == config), None)
+    groups: list[Group] = []
+    configs = [
+        dict(flattened(run.config), mode=run.summary.get("mode"), tasks="+".join(map(str, run.tasks))) for run in runs
+    ]
+    for run, config, changed in zip(runs, configs, versions(runs, configs), strict=True):
+        config = {key: value for key, value in config.items() if key not in ("seed", "device")} | changed
+        group = next((group for group in groups if group.config == config), None)
         if group is None:
-            alike.append(group := Group(config, [], []))
+            groups.append(group := Group(config, [], []))
         group.runs.append(run)
-    groups = [version for group in alike for version in by_content(group)]
     for group in groups:
         if variants := dict.fromkeys(run.summary["variant"] for run in group.runs if run.summary.get("variant")):
             group.config = {"variant": " = ".join(variants), **group.config}
@@ -84,19 +73,27 @@ def gather(runs: list[Run]) -> list[Group]:
     return groups
 
 
-def by_content(group: Group) -> list[Group]:
-    """Keep apart the runs whose data or code differed under the same names. Those not yet started join the first."""
+def versions(runs: list[Run], configs: list[dict[str, Any]]) -> list[dict[str, str]]:
+    """For each run, the hashes of whatever data or code differs between runs that give it the same name."""
 
-    def content(run: Run) -> str:
-        hashes = sorted(item for item in run.summary.get("hashes", {}).items() if item[0] != SEEDED_HASH)
-        return sha256(repr(hashes).encode()).hexdigest()[:6] if hashes else ""
+    def source(name: str, config: dict[str, Any]) -> str:
+        task, _, part = name.rpartition("/")
+        keys = {"data": DATA_KEYS, "server": ["server"]}.get(part, [part, f"metrics.{part}"])
+        return repr([name, config.get(part), *(config.get(f"tasks.{task}.{key}") for key in keys)])
 
-    versions = list(dict.fromkeys(filter(None, map(content, group.runs))))
-    if len(versions) < 2:
-        return [group]
-    return [
-        Group(group.config | {"files": one}, [run for run in group.runs if (content(run) or versions[0]) == one], [])
-        for one in versions
+    hashes = [run.summary.get("hashes", {}) for run in runs]
+    names = {name: None for own in hashes for name in own if name != SEEDED_HASH and not name.endswith("/init")}
+    found: dict[str, dict[str, None]] = {}
+    for own, config in zip(hashes, configs, strict=True):
+        for name in names.keys() & own:
+            found.setdefault(source(name, config), {})[own[name]] = None
+    return [  # a run that has not started has no hashes, and joins the first version
+        {
+            name: own.get(name, next(iter(seen)))[:6]
+            for name in names
+            if len(seen := found.get(source(name, config), {})) > 1
+        }
+        for own, config in zip(hashes, configs, strict=True)
     ]
 
 

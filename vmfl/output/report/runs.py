@@ -1,6 +1,5 @@
 """Find run folders and read them."""
 
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ import pandas as pd
 import yaml
 
 from vmfl.errors import VmflError, brief
-from vmfl.output.folder import FORMAT
+from vmfl.output.folder import RunFolder
 from vmfl.output.text import cell
 
 
@@ -55,10 +54,8 @@ def read_metrics(path: Path) -> pd.DataFrame:
 
 
 def read_run(folder: Path) -> Run:
-    with reading(folder / "summary.json") as path:
-        summary = json.loads(path.read_bytes())
-        if summary["format"] != FORMAT:
-            raise VmflError(f"it has format {summary['format']}, and this version reads format {FORMAT}")
+    summary = RunFolder(folder).summary()
+    with reading(folder / "summary.json"):
         status = summary["status"]
     with reading(folder / "config.yaml") as path:
         config = yaml.safe_load(path.read_bytes())

@@ -38,7 +38,7 @@ def uniform_score(run: Run, rounds: int) -> dict[str, float]:
         speeds, costs = np.ones(sizes.shape[0]), np.ones(sizes.shape[1])
         sizes[client, task], speeds[client], costs[task] = rows["samples"], rows["speed"], rows["cost"]
     cohort = cohort_size(len(sizes), run.config["participation"], run.config.get("per_round"))
-    counts = uniform_counts(sizes > 0, cohort, rounds, abs(run.seed))
+    counts = uniform_counts(sizes > 0, cohort, rounds, run.seed)
     score = fpc.from_counts(torch.from_numpy(counts), fpc.reference_shares(*map(torch.tensor, (sizes, speeds, costs))))
     scores = {f"uniform_fpc_{name}": float(value) for name, value in score._asdict().items()}
     return scores | {"uniform_coverage": float(counts.any(1).mean())}
