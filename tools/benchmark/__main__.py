@@ -9,6 +9,7 @@ import os
 import platform
 import re
 import sys
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -34,7 +35,7 @@ def parse() -> argparse.Namespace:
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), metavar="NAME", help="of %(choices)s")
     add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, metavar="NAME", help="of %(choices)s")
     add("--processes", nargs="+", type=int, default=[1, CORES], metavar="N", help="tried for pfl; the best is shown")
-    add("--repeats", type=int, default=1, help="interleaved; the table shows medians")
+    add("--repeats", type=int, default=1, help="of vmfl and the fastest peer, in turn; the table shows medians")
     add("--rounds", type=int, help="instead of each workload's own; the first and last are not timed")
     add("--precision", choices=("fp32", "bf16"), default="fp32", help="bf16 adds a row for vmfl")
     add("--channels-last", action="store_true", help="give the peers their images and weights channels-last")
@@ -76,12 +77,20 @@ def line_up(workload: Workload, args: argparse.Namespace, obstacles: dict[str, s
     ]
 
 
+def turns(entries: list[Entry], repeats: int) -> Iterator[Entry]:
+    """All of them once, and then again the two whose ratio counts."""
+    yield from entries
+    ours = [entry for entry in entries if (entry.contender, entry.precision) == ("vmfl", "fp32")]
+    peers = sorted((entry for entry in entries if entry.contender != "vmfl"), key=lambda entry: entry.rate)
+    yield from (ours + peers[-1:]) * (repeats - 1)
+
+
 def measure(workload: Workload, entries: list[Entry], args: argparse.Namespace, folder: Path) -> None:
     data, init = folder / "data.npz", folder / "init.pt"
     write_data(workload, data, args.synthetic)
     torch.manual_seed(0)
     torch.save(getattr(models, workload.name)().state_dict(), init)
-    for entry in entries * args.repeats:
+    for entry in turns(entries, args.repeats):
         if entry.absent:
             continue
         with TemporaryDirectory() as scratch:  # not nested: Ray's socket paths must stay short

@@ -126,7 +126,8 @@ class Step:
                 losses = self.loss(losses, y)
             # The factors first, since a layer's inputs may be a view of a parameter, which is updated in place.
             sources: list[Any] = [*(tap.outputs for tap in taps.values()), *params.values()]
-            found = torch.autograd.grad(losses.dot(share), sources, allow_unused=True)
+            losses.register_hook(lambda _: share)  # as `grad_outputs` would, whose checks are slow to import
+            found = torch.autograd.grad(losses.sum(), sources, allow_unused=True)
 
         grads: dict[str, Gradient] = {}
         for name, grad in zip([*taps, *params], found, strict=True):
