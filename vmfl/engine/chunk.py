@@ -46,7 +46,7 @@ class Program:
         pick = _picker(group, model.device)
 
         def new(name: str, like: Tensor) -> Tensor:
-            make = partial(_empty, like, form.images)
+            make = partial(new_like, like, form.images)
             return self.replay.buffer(name, lanes, make) if isinstance(self.replay, Graphs) else make(lanes)
 
         fixed = {name: new(name, values).copy_(values) for name, values in zip(HYPER, hyper, strict=True)}
@@ -184,7 +184,7 @@ def _picker(group: np.ndarray, device: torch.device) -> Callable[[Tensor], Tenso
     return lambda tensor: tensor[index]
 
 
-def _empty(like: Tensor, channels_last: bool, lanes: int) -> Tensor:
+def new_like(like: Tensor, channels_last: bool, lanes: int) -> Tensor:
     if channels_last and like.dim() == 5:  # a convolution's kernel
         _, out, channels, height, width = like.shape
         return like.new_empty(lanes, out, height, width, channels).permute(0, 1, 4, 2, 3)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vmfl.data.feed import Feed, upload
 from vmfl.engine import tuning
-from vmfl.engine.chunk import Outcome, Program
+from vmfl.engine.chunk import Outcome, Program, new_like
 from vmfl.engine.graphs import Graphs
 from vmfl.engine.losses import Loss
 from vmfl.engine.model import Model, Weights
@@ -81,8 +81,8 @@ class Trainer:
         if fast and unfold is None and traits.convolves and model.device.type == "cuda":
             self.execution = replace(self.execution, unfold=self._seconds(True) < self._seconds(False))
 
-    def jobs(self, request: Request, workers: int) -> tuple[list[Job], Trained]:
-        """The jobs that fill in the result."""
+    def jobs(self, request: Request, workers: int) -> tuple[list[Job], Callable[[], Trained]]:
+        """The jobs, and what gives the result once they are done."""
         model, lanes, device = self.model, request.lanes, self.model.device
         table = torch.tensor([0, 0, torch.nan, torch.nan, 0, 1], dtype=torch.float64).repeat(len(lanes), 1)
         trained = Trained(
@@ -93,6 +93,14 @@ class Trainer:
             else None,
         )
         weights, sums, offsets = model.tensors(request.starts), model.views(trained.sums), starts(lanes.sizes)
+        # Kernels are summed in the layout that they are trained in, and turned round only once.
+        kernels = {name: total for name, total in sums.items() if total.dim() == 5 and self._tuned.images}
+        sums |= {name: new_like(total, True, len(total)).zero_() for name, total in kernels.items()}
+
+        def finish() -> Trained:
+            for name, total in kernels.items():
+                total.copy_(sums[name])
+            return trained
 
         def collect(index: np.ndarray, outcome: Outcome) -> None:
             groups = upload(outcome.groups, device)
@@ -114,7 +122,7 @@ class Trainer:
             work = partial(program, weights, chunk, request.norms, request.sample_losses)
             cost = load.cost(index) * (self.traits.activation_bytes + program.feed.sample_bytes)
             jobs.append(Job(cost, work, partial(collect, index), self, self.traits.seeded))
-        return jobs, trained
+        return jobs, finish
 
     def program(self, form: Form) -> Program:
         """The fastest way to run `form` whose first step is right."""
@@ -182,7 +190,7 @@ def train(requests: Sequence[tuple[Trainer, Request]], workers: Workers) -> list
         try:
             prepared = [trainer.jobs(request, workers.count) for trainer, request in requests]
             workers.run([job for jobs, _ in prepared for job in jobs])
-            return [trained for _, trained in prepared]
+            return [finish() for _, finish in prepared]
         except torch.OutOfMemoryError:
             prepared = []
         if not any([trainer.narrow() for trainer, _ in requests]):  # noqa: C419 (all of them narrow)
