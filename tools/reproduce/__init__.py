@@ -1,0 +1,1 @@
+"""Run the published studies, keep their results as small tables, and set them beside the published figures."""

@@ -1,0 +1,103 @@
+"""The studies, and what is kept of their runs."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+
+import vmfl
+from vmfl.config import flattened
+from vmfl.data import sources
+from vmfl.models import fedavgm_cnn
+from vmfl.output.report import report
+from vmfl.output.report.runs import Run, find_runs
+from vmfl.output.report.scores import Reading, read
+from vmfl.output.results import Result
+
+FAIRNESS = ("cifar10/client_mean", "gtsrb/client_mean", "accuracy", "fpc_inter", "fpc_intra", "fpc_mean", "sim_time")
+
+
+@dataclass(frozen=True)
+class Study:
+    paper: str
+    keys: tuple[str, ...]  # that tell its runs apart
+    readings: tuple[tuple[int, int], ...]  # a round, and how many rounds up to it are averaged
+    metrics: tuple[str, ...] = ("accuracy", "seconds")
+    precision: str = "fp32"
+    figures: tuple[str, ...] = ()  # of `vmfl report`
+
+
+STUDIES = {
+    "fpc-study": Study("fairness", ("partition.alpha", "policy"), ((100, 1), (100, 10)), FAIRNESS, "bf16"),
+    "fpc-full-methods": Study("fairness", ("partition.alpha", "policy"), ((100, 10),), FAIRNESS, "bf16"),
+    "fedprox-clients": Study("report", ("clients",), ((10, 1), (50, 1), (100, 1))),
+    "fedprox-stragglers": Study(
+        "report", ("stragglers.share", "variant"), ((40, 10), (100, 20)), figures=("accuracy-by-round", "loss-by-round")
+    ),
+    "fedprox-5000": Study(
+        "report", ("per_round",), ((10, 1), (100, 1)), figures=("accuracy-by-round", "loss-by-round")
+    ),
+    "fedavgm-clients": Study("report", ("clients",), ((10, 1), (50, 1), (100, 1)), precision="bf16"),
+    "fedavgm-alphas": Study(
+        "report",
+        ("partition.alpha", "variant"),
+        ((25, 1),),
+        precision="bf16",
+        figures=("partitions",),
+    ),
+}
+
+
+def run(preset: str, folder: Path) -> None:
+    """Start the sweep, or finish it."""
+    if folder.exists():
+        vmfl.resume(folder)
+    else:
+        vmfl.sweep(preset, {"precision": STUDIES[preset].precision}, out=folder)
+
+
+def keep(preset: str, folder: Path, results: Path) -> None:
+    """Write a row for each run and reading, and copy the study's figures."""
+    study = STUDIES[preset]
+    table = pd.DataFrame(row for one in find_runs([folder]) for row in _rows(study, one))
+    table.sort_values([*study.keys, "round", "last", "seed"]).to_csv(
+        results / f"{preset}.csv", index=False, float_format="%.5g"
+    )
+    if study.figures:
+        with tempfile.TemporaryDirectory() as drawn:
+            report(folder, drawn)
+            for figure in study.figures:
+                shutil.copy(Path(drawn, f"{figure}.png"), results / f"{preset}-{figure}.png")
+
+
+def _rows(study: Study, run: Run) -> Iterator[dict[str, Any]]:
+    if reason := run.omission(None):
+        raise SystemExit(f"{run.folder} does not count: {reason}")
+    config = dict(flattened(run.config), variant=run.summary["variant"])
+    for at, last in study.readings:
+        figures = read(run, Reading(at, last, None))
+        row = {key: config[key] for key in study.keys} | {"round": at, "last": last, "seed": run.seed}
+        row |= {metric: figures[metric] for metric in study.metrics}
+        if config[f"tasks.{run.tasks[0]}.model"] == "fedavgm-cnn" and at == run.rounds:
+            row["fresh_accuracy"] = _with_fresh_statistics(run)
+        yield row
+
+
+@torch.no_grad()
+def _with_fresh_statistics(run: Run) -> float:
+    """The final model's test accuracy, once BatchNorm's statistics are taken anew from 2,000 training images."""
+    (task,) = run.tasks
+    arrays = sources.load(run.config["tasks"][task]["data"])
+    model = fedavgm_cnn((1, 28, 28), 10)
+    model.load_state_dict(Result(run.folder).state_dict(task))
+    train, test = (
+        (torch.tensor(x).permute(0, 3, 1, 2) / 255).split(100) for x in (arrays.x_train[:2000], arrays.x_test)
+    )
+    torch.optim.swa_utils.update_bn(train, model.to(memory_format=torch.channels_last))
+    predicted = torch.cat([model.eval()(x).argmax(1) for x in test])
+    return float((predicted.numpy() == arrays.y_test).mean())
