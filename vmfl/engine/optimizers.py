@@ -36,7 +36,7 @@ class Optimizer:
         return start * by_lane((fixed["prox_mu"] / self._pull(name, fixed)).nan_to_num(), start)
 
     def _pull(self, name: str, fixed: Mapping[str, Tensor]) -> Tensor:
-        return fixed["weight_decay"] * float(name in self.decayed) + fixed["prox_mu"] * float(self.proximal)
+        return fixed["weight_decay"] * float(name in self.decayed) + fixed["prox_mu"]
 
     def step(self, grads: Mapping[str, Gradient], state: Mapping[str, Tensor], fixed: Mapping[str, Tensor]) -> None:
         rate = -fixed["lr"]
@@ -70,13 +70,14 @@ class Optimizer:
     ) -> None:
         """target += scale x (grad + weight_decay x weight + prox_mu x (weight - start)). `target` may be `weight`."""
         scale = torch.ones_like(fixed["lr"]) if scale is None else scale
-        pull = by_lane(scale * self._pull(name, fixed), weight)
-        if self.proximal and target is weight:  # both terms in one pass over the weights
-            weight.lerp_(fixed[f"anchor/{name}"], -pull)
-        elif self.proximal:
-            target.addcmul_(weight, pull).addcmul_(fixed[f"anchor/{name}"], -pull)
+        if self.proximal:
+            pull, anchor = by_lane(scale * self._pull(name, fixed), weight), fixed[f"anchor/{name}"]
+            if target is weight:  # both terms in one pass over the weights
+                weight.lerp_(anchor, -pull)
+            else:
+                target.addcmul_(weight, pull).addcmul_(anchor, -pull)
         elif name in self.decayed:
-            target.addcmul_(weight, pull)
+            target.addcmul_(weight, by_lane(scale * fixed["weight_decay"], weight))
         if isinstance(grad, Picks):
             columns = grad.columns[:, None].expand(-1, weight.shape[1], -1)
             target.scatter_add_(2, columns, (grad.grads * by_lane(scale, weight)).mT)
