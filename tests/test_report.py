@@ -262,7 +262,8 @@ def test_bad_folders(tmp_path):
     for name in ("summary.json", "config.yaml", "metrics.csv", "clients.csv"):
         run = make(tmp_path)
         (run / name).write_text("{\n{\n")
-        with pytest.raises(VmflError, match=f"cannot read .*{name}|{name} is damaged"):
+        message = f"{name} is damaged" if name == "summary.json" else f"cannot read .*{name}"
+        with pytest.raises(VmflError, match=message):
             report(run)
 
 
