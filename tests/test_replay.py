@@ -63,13 +63,22 @@ def test_relu_after_pooling_works_on_a_quarter_of_the_numbers():
 
 @pytest.mark.skipif(not kernels.has_onednn(torch.ones(1)), reason="needs oneDNN")
 @pytest.mark.parametrize("lanes", [1, 3])
-@pytest.mark.parametrize("size", [8, 128])
+@pytest.mark.parametrize("size", [8, 128, 256])
 def test_products_through_onednn(lanes, size):
-    bias, a, b = torch.randn(3, lanes, size, size, generator=torch.Generator().manual_seed(0)) / 4
+    bias, a, b = torch.randn(3, lanes, size, size, generator=torch.Generator().manual_seed(0)) / size**0.5
     for operation, kernel in kernels.PRODUCTS.items():
         batched, adds = kernel.__name__.startswith("b"), "add" in kernel.__name__
         arguments = [tensor if batched else tensor[0] for tensor in (bias, a.mT, b)[not adds :]]
         torch.testing.assert_close(kernel(*map(torch.clone, arguments)), operation(*map(torch.clone, arguments)))
+
+
+def gradients_of(layers):
+    def step(x):
+        y = layers(x := x.detach().requires_grad_())
+        grads = torch.autograd.grad(y.square().sum(), [x, *layers.parameters()])
+        return torch.cat([tensor.detach().flatten() for tensor in (y, *grads)])
+
+    return step
 
 
 @pytest.mark.parametrize(
@@ -85,11 +94,7 @@ def test_convolution_and_pooling_a_tile_at_a_time(conv, pool, fused, rows, caplo
     caplog.set_level("DEBUG", "vmfl")
     torch.manual_seed(0)
     layers = nn.Sequential(nn.Conv2d(4, 32, 3, **conv), pool).double()
-
-    def step(x):
-        y = layers(x := x.detach().requires_grad_())
-        grads = torch.autograd.grad(y.square().sum(), [x, *layers.parameters()])
-        return torch.cat([tensor.detach().flatten() for tensor in (y, *grads)])
+    step = gradients_of(layers)
 
     def images(lanes, rows, past):
         return {}, {}, [torch.randn(rows, 33, 32, 4, dtype=torch.float64).permute(0, 3, 1, 2)]
@@ -98,7 +103,41 @@ def test_convolution_and_pooling_a_tile_at_a_time(conv, pool, fused, rows, caplo
     torch.testing.assert_close(replay(lambda *_: step, images)({}, {}, 1, rows)(0, 1, x), step(x), rtol=1e-5, atol=1e-5)
     trace = record(lambda: step(x), [x])
     tiles.tiled(trace)
-    assert ({tiles.conv_pool, tiles.conv_pool_backward} <= {op.function for op in trace.ops}) == fused
+    functions = {op.function for op in trace.ops}
+    assert (tiles.conv_pool in functions) == fused
+    assert tiles.conv_backward in functions and aten.max_pool2d_with_indices_backward.default not in functions
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    ("conv", "size", "minimal"),
+    [
+        ({"kernel_size": 3, "padding": 1}, (16, 16), True),
+        ({"kernel_size": 3, "groups": 2, "bias": False}, (21, 13), True),  # the last tile of rows is cut short
+        ({"kernel_size": (5, 2), "padding": (3, 1)}, (9, 20), True),
+        ({"kernel_size": 5, "padding": "same"}, (100, 90), True),  # a sample at a time
+        ({"kernel_size": 3, "stride": (1, 2)}, (16, 16), False),
+        ({"kernel_size": 3, "dilation": 2}, (16, 16), False),
+        ({"kernel_size": 3, "groups": 48}, (16, 16), False),
+    ],
+)
+@pytest.mark.parametrize("pool", [nn.Identity(), nn.MaxPool2d(2)])
+def test_gradients_by_minimal_filtering(conv, size, minimal, pool, caplog):
+    caplog.set_level("DEBUG", "vmfl")
+    torch.manual_seed(0)
+    layers = nn.Sequential(layer := nn.Conv2d(48, 48, **conv), pool).to(memory_format=torch.channels_last)
+
+    def images(lanes, rows, past):
+        return {}, {}, [torch.randn(rows, *size, 48).permute(0, 3, 1, 2)]
+
+    step, x = gradients_of(layers), images(1, 10000 // (size[0] * size[1]) + 2, 0)[2][0]
+    found, expected = replay(lambda *_: step, images)({}, {}, 1, len(x))(0, 1, x), step(x)
+    parts = [layers(x).numel(), x.numel(), *(parameter.numel() for parameter in layer.parameters())]
+    for one, other in zip(found.split(parts), expected.split(parts), strict=True):
+        assert (one - other).norm() < 1e-5 * other.norm()
+    trace = record(lambda: step(x), [x])
+    tiles.tiled(trace)
+    assert [op.args[-2] is not None for op in trace.ops if op.function is tiles.conv_backward] == [minimal]
     assert not caplog.records
 
 

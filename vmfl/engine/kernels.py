@@ -48,12 +48,13 @@ def baddbmm(bias: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return bmm(a, b).add_(bias) if _is_large(a, b) else torch.baddbmm(bias, a, b)
 
 
-def convolution_backward(
-    grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, inputs_too: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    """A plain sum gives the bias's gradient several times faster than oneDNN does."""
-    found = aten.convolution_backward(grad, x, weight, None, *geometry, [inputs_too, True, False])
-    return found[0], found[1], grad.sum([0, 2, 3])
+def baddbmm_(target: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """For a layer's update, `a` is transposed and so is copied, which only wide outputs make up for."""
+    if a.size(1) * a.size(2) * b.size(2) < 4_000_000 or a.size(2) < 16 or b.size(2) < 256:
+        return target.baddbmm_(a, b)
+    for lane in range(len(a)):
+        target[lane].add_(_onednn(a[lane], b[lane]))
+    return target
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
@@ -62,7 +63,7 @@ def product(a: Tensor, b: Tensor) -> Tensor:
 
 
 PRODUCTS: Mapping[Any, Callable[..., Tensor]] = {
-    getattr(aten, function.__name__).default: function for function in (mm, addmm, bmm, baddbmm)
+    getattr(aten, function.__name__).default: function for function in (mm, addmm, bmm, baddbmm, baddbmm_)
 }
 
 
@@ -73,8 +74,3 @@ def substitute(trace: Trace, sizes: Trace) -> None:
             a, b = (sizes.tensors[value.number] for value in twin.args[-2:])
             if has_onednn(a) and a.shape[-2:].numel() * b.shape[-1] >= 2**16:
                 trace.ops[i] = op._replace(function=PRODUCTS[op.function])
-        elif op.function is aten.convolution_backward.default and all(op.args[10][1:]):
-            grad = trace.tensors[op.args[0].number]
-            if grad.is_cpu and grad.dim() == 4:
-                args = *op.args[:3], op.args[4:10], op.args[10][0]
-                trace.ops[i] = op._replace(function=convolution_backward, args=args)

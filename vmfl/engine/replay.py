@@ -178,7 +178,7 @@ def _without_interpreter(source: str, names: Mapping[str, Any]) -> Callable[...,
         return names["steps"]
 
     def steps(*arguments: Any) -> Tensor:
-        with torch.jit.optimized_execution(False):
+        with torch.jit.optimized_execution(False), torch._C._AutoDispatchBelowADInplaceOrView():
             return scripted(*arguments)
 
     return steps

@@ -8,30 +8,34 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
+from vmfl.engine import winograd
 from vmfl.engine.kernels import Geometry
 from vmfl.engine.trace import Op, Trace, aten
+from vmfl.engine.winograd import Tables, from_points, gradients, to_points
 
 Ints = list[int]
 Window = tuple[Ints, Ints, Ints, Ints, bool]  # the pooling's size, stride, padding, dilation and ceil mode
+Pooling = tuple[Tensor, Window]  # with the indices of the maxima
 
 
 def tiled(trace: Trace) -> None:
     """Backward first: until it is rewritten, it reads the convolution's outputs too."""
-    _fuse(trace, aten.max_pool2d_with_indices_backward.default, aten.convolution_backward.default, _backward_op)
+    trace.ops = [_backward_op(trace, op) for op in trace.ops]
+    _fuse(trace, aten.max_pool2d_with_indices_backward.default, conv_backward, _unpooling_op)
     _fuse(trace, aten.convolution.default, aten.max_pool2d_with_indices.default, _forward_op)
 
 
-def _fuse(trace: Trace, first: object, second: object, join: Callable[[Trace, Op, Op], Op | None]) -> None:
+def _fuse(trace: Trace, first: object, second: object, join: Callable[[Trace, Op, Op], Op]) -> None:
     """Join each such pair of neighbours, where only the second reads what the first makes."""
     readers = Counter(value for op in trace.ops for value in op.inputs)
     for i in reversed(range(len(trace.ops) - 1)):
         one, other = trace.ops[i : i + 2]
         if (one.function, other.function) == (first, second) and (between := one.outputs[0]) == other.args[0]:
             tensor = trace.tensors[other.args[0].number]
-            fits = between and readers[between] == 1 and tensor.is_cpu and tensor.dim() == 4
-            if fits and (joined := join(trace, one, other)):
-                trace.ops[i : i + 2] = [joined]
+            if between and readers[between] == 1 and tensor.is_cpu and tensor.dim() == 4:
+                trace.ops[i : i + 2] = [join(trace, one, other)]
 
 
 def _forward_op(trace: Trace, conv: Op, pool: Op) -> Op:
@@ -40,20 +44,28 @@ def _forward_op(trace: Trace, conv: Op, pool: Op) -> Op:
     return pool._replace(function=conv_pool, args=(*conv.args[:3], conv.args[3:], window, *sizes))
 
 
-def _backward_op(trace: Trace, pool: Op, conv: Op) -> Op | None:
-    if not conv.args[10][1]:  # its weights are frozen
-        return None
-    grad, between, *window, indices = pool.args
-    size = list(trace.tensors[between.number].shape)
-    args = grad, indices, *conv.args[1:3], conv.args[4:10], tuple(window), size, conv.args[10][0]
-    return conv._replace(function=conv_pool_backward, args=args)
+def _backward_op(trace: Trace, op: Op) -> Op:
+    if op.function is not aten.convolution_backward.default or not op.args[10][1]:  # or its weights are frozen
+        return op
+    grad, x, weight = (trace.tensors[value.number] for value in op.args[:3])
+    if not grad.is_cpu or grad.dim() != 4:
+        return op
+    geometry, (inputs_too, _, bias_too) = op.args[4:10], op.args[10]
+    tables = tree_map_only(Tensor, trace.find, winograd.tables(x, weight, geometry))
+    args = *op.args[:3], geometry, list(grad.shape), inputs_too, bias_too, tables, None
+    return op._replace(function=conv_backward, args=args)
 
 
-def _tile(size: Ints, weight: Tensor) -> int:
+def _unpooling_op(trace: Trace, pool: Op, conv: Op) -> Op:
+    grad, _, *window, indices = pool.args
+    return conv._replace(args=(grad, *conv.args[1:-1], (indices, tuple(window))))
+
+
+def _tile(size: Ints, weight: Tensor, most: int) -> int:
     """Samples at a time. Each call copies the weights into its own layout, so large weights need large tiles."""
     room = max(2**20 // weight.element_size(), 8 * weight.numel())
-    tiles = max(1, round(size[0] * size[1] * size[2] * size[3] / room))
-    return int(-(-size[0] // tiles))
+    tiles = max(-(-size[0] // most), int(round(size[0] * size[1] * size[2] * size[3] / room)))  # noqa: RUF046
+    return -(-size[0] // tiles)
 
 
 def _new(like: Tensor, size: Ints, dtype: torch.dtype) -> Tensor:
@@ -64,31 +76,48 @@ def conv_pool(
     x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, window: Window, between: Ints, size: Ints
 ) -> tuple[Tensor, Tensor]:
     pooled, indices = _new(x, size, x.dtype), _new(x, size, torch.int64)
-    tile = _tile(between, weight)
+    tile = _tile(between, weight, len(x))
     for part, out, where in zip(x.split(tile), pooled.split(tile), indices.split(tile)):  # noqa: B905
         y = torch.convolution(part, weight, bias, *geometry)
         aten.max_pool2d_with_indices(y, *window, out=out, indices=where)
     return pooled, indices
 
 
-def conv_pool_backward(
+def conv_backward(
     grad: Tensor,
-    indices: Tensor,
     x: Tensor,
     weight: Tensor,
     geometry: Geometry,
-    window: Window,
-    between: Ints,
+    size: Ints,
     inputs_too: bool,
+    bias_too: bool,
+    tables: Tables | None,
+    pooling: Pooling | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The bias's gradient comes from the pooled gradient, which has the same sums in far fewer numbers."""
-    tile = _tile(between, weight)
+    """`size` is that of the convolution's outputs. With `pooling`, `grad` is the gradient of the pooled ones.
+
+    A plain sum of `grad` gives the bias's gradient several times faster than oneDNN does.
+    """
+    if size[0] * size[2] * size[3] < 1024:  # too few pixels to make up for transforming the weights
+        tables = None
+    kernel, tile = weight, len(x) if pooling is None else _tile(size, weight, len(x))
+    if tables is not None:
+        kernel, tile = to_points(weight, tables), _tile(size, weight, len(tables[1][0]))
     to_x: list[Tensor] = []
-    to_weight = torch.zeros_like(weight, dtype=torch.float32)
-    for part, pooled, where in zip(x.split(tile), grad.split(tile), indices.split(tile)):  # noqa: B905
-        y = _new(x, [len(part), between[1], between[2], between[3]], x.dtype)  # only its shape is read
-        y = aten.max_pool2d_with_indices_backward(pooled, y, *window, where)
-        found = aten.convolution_backward(y, part, weight, None, *geometry, [inputs_too, True, False])
-        to_x.append(found[0] if inputs_too else part)
-        to_weight.add_(found[1])
-    return torch.cat(to_x) if inputs_too and len(to_x) > 1 else to_x[0], to_weight.to(x.dtype), grad.sum([0, 2, 3])
+    to_kernel = kernel
+    for first in range(0, len(x), tile):
+        part, y = x[first : first + tile], grad[first : first + tile]
+        if pooling is not None:
+            like = _new(x, [len(part), size[1], size[2], size[3]], x.dtype)  # only its shape is read
+            y = aten.max_pool2d_with_indices_backward(y, like, *pooling[1], pooling[0][first : first + tile])
+        if tables is not None:
+            to_part, more = gradients(y, part, kernel, geometry, inputs_too, tables)
+        else:
+            to_part, more, _ = aten.convolution_backward(y, part, kernel, None, *geometry, [inputs_too, True, False])
+        to_x.append(to_part if inputs_too else part)
+        to_kernel = to_kernel.float().add_(more) if first else more
+    return (
+        torch.cat(to_x) if inputs_too and len(to_x) > 1 else to_x[0],
+        to_kernel.to(x.dtype) if tables is None else from_points(to_kernel, tables),
+        grad.sum([0, 2, 3]) if bias_too else grad,
+    )

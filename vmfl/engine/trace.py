@@ -65,7 +65,8 @@ class Trace:
         self._values[_identity(tensor)] = value
         return value
 
-    def _find(self, tensor: Tensor) -> Value:
+    def find(self, tensor: Tensor) -> Value:
+        """A tensor that no operation has made is a constant."""
         if _identity(tensor) not in self._values:
             self.constants.append(self._add(tensor))
         return self._values[_identity(tensor)]
@@ -104,7 +105,7 @@ class _Recorder(Observer):
         self.trace = trace
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        values = tree_map_only(Tensor, self.trace._find, (args, kwargs or {}))
+        values = tree_map_only(Tensor, self.trace.find, (args, kwargs or {}))
         result = function(*args, **(kwargs or {}))
         self.trace._record(function, values[0], values[1], result)
         return result
@@ -116,7 +117,7 @@ def record(call: Callable[[], Tensor], inputs: Sequence[Tensor]) -> Trace:
     trace.inputs = [trace._add(tensor) for tensor in inputs]
     with _Recorder(trace):
         result = call()
-    trace.result = trace._find(result)
+    trace.result = trace.find(result)
     needed, kept = {trace.result}, []
     for op in reversed(trace.ops):
         if op.writes or needed.intersection(op.outputs):

@@ -105,7 +105,10 @@ class Trainer:
         def collect(index: np.ndarray, outcome: Outcome) -> None:
             groups = upload(outcome.groups, device)
             for name, total in outcome.sums.items():
-                sums[name].index_add_(0, groups, total)
+                if len(total) == 1:  # several times faster
+                    sums[name][outcome.groups[0]] += total[0]
+                else:
+                    sums[name].index_add_(0, groups, total)
             trained.lanes[upload(index, device)] = outcome.lanes
             if trained.sample_losses is not None and outcome.sample_losses is not None:
                 trained.sample_losses[upload(ranges(offsets[index], lanes.sizes[index]), device)] = (
