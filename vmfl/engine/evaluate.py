@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -99,7 +98,7 @@ class Evaluator:
     @torch.no_grad()
     def _trace(self, feed: Feed) -> Callable[..., Callable[..., Tensor]] | None:
         tensors = self.model.tensors(self.model.weights_of(self.model.module))
-        form = replace(self._form, images=self.traits.convolves)
+        form = self.traits.for_images(self._form)
         traced = replay(
             lambda fixed, state: partial(self._forward, form, fixed),
             lambda lanes, rows, past: (tensors, {}, [feed.example(rows)[0]]),

@@ -12,11 +12,11 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from vmfl.engine.intercept import Call, Rule, all_lanes
+from vmfl.engine.intercept import Call, Rule, all_lanes, as_new
 
 
 def channels_last(stacked: bool, unfold: bool) -> Rule:
-    """With `unfold`, a convolution is a batched matrix product over patches instead of a grouped convolution."""
+    """With `unfold`, or where its patches do not overlap, a convolution is a batched matrix product over them."""
 
     def folded(layer: Call, x: Tensor, *per_channel: Tensor | None) -> Tensor:
         """Apply `layer(lanes, x, *per_channel)` to [batch, lanes x channels, height, width]."""
@@ -47,7 +47,7 @@ def channels_last(stacked: bool, unfold: bool) -> Rule:
             )
             if taps != (slice(None),) * 2:
                 weight = all_lanes(stacked, partial(_cropped, taps), weight)
-            if unfold and groups == 1:
+            if (unfold or _pair(stride) == weight.shape[2:] != (1, 1)) and groups == 1:
                 return all_lanes(stacked, partial(_patch_product, _pair(stride), padding), input, weight, bias)
         return folded(
             lambda lanes, x, w, b: F.conv2d(x, w, b, stride, padding, dilation, lanes * groups), input, weight, bias
@@ -64,7 +64,8 @@ def channels_last(stacked: bool, unfold: bool) -> Rule:
         groups: int = 1,
     ) -> Tensor:
         x, w = input.unsqueeze(-2), weight.unsqueeze(-2)
-        return conv2d(call, x, w, bias, _row(stride, 1), _row(padding, 0), _row(dilation, 1), groups).squeeze(-2)
+        y = conv2d(call, x, w, bias, _row(stride, 1), _row(padding, 0), _row(dilation, 1), groups)
+        return as_new(y.squeeze(-2))
 
     def pool(function: Call, call: Call, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if input.dim() != 4:
@@ -75,7 +76,7 @@ def channels_last(stacked: bool, unfold: bool) -> Rule:
         call: Call, input: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, **kw: Any
     ) -> Tensor:
         window = _row(kernel_size, 1), _row(stride or kernel_size, 1), _row(padding, 0), _row(dilation, 1)
-        return pool(F.max_pool2d, call, input.unsqueeze(-2), *window, **kw).squeeze(-2)
+        return as_new(pool(F.max_pool2d, call, input.unsqueeze(-2), *window, **kw).squeeze(-2))
 
     def batch_norm(
         call: Call, input: Tensor, mean: Any, var: Any, weight: Any = None, bias: Any = None, **kwargs: Any
@@ -83,7 +84,8 @@ def channels_last(stacked: bool, unfold: bool) -> Rule:
         if input.dim() > 4:
             return call(F.batch_norm, input, mean, var, weight, bias, **kwargs)
         x = input.reshape(*input.shape[:2], *[1] * (4 - input.dim()), *input.shape[2:])
-        return folded(lambda _, *t: F.batch_norm(*t, **kwargs), x, mean, var, weight, bias).reshape(input.shape)
+        y = folded(lambda _, *t: F.batch_norm(*t, **kwargs), x, mean, var, weight, bias)
+        return as_new(y.reshape(input.shape))
 
     def group_norm(
         call: Call, input: Tensor, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
@@ -154,12 +156,15 @@ def _patch_product(
     return rearrange(y, "lane (b h w) out -> lane b out h w", h=patches.shape[2], w=patches.shape[3])
 
 
-def relu_after_pooling() -> Rule:
-    """max_pool(relu(x)) as relu(max_pool(x)): the same numbers. A replay then drops the full-size ReLU as unused."""
+def relu_after_pooling(in_place: bool) -> Rule:
+    """max_pool(relu(x)) as relu(max_pool(x)): the same numbers. A replay then drops the full-size ReLU as unused.
+
+    Without `in_place`, a ReLU that is told to overwrite its input leaves it as it is, so that it can be pooled.
+    """
     latest: list[Tensor] = []  # the last ReLU's input and output
 
     def relu(call: Call, input: Tensor, inplace: bool = False) -> Tensor:
-        output = call(F.relu, input, inplace=inplace)
+        output = call(F.relu, input, inplace=(inplace := inplace and in_place))
         latest[:] = [] if inplace else [input, output]
         return output
 

@@ -42,7 +42,7 @@ class Intercept(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _as_new(view: Tensor) -> Tensor:
+def as_new(view: Tensor) -> Tensor:
     """A view that autograd takes for a tensor of its own. Changing a view in place costs copies on the way back."""
     return torch.ops.aten._unsafe_view(view, view.shape)
 
@@ -50,7 +50,7 @@ def _as_new(view: Tensor) -> Tensor:
 class _AllLanes(torch.autograd.Function):
     @staticmethod
     def forward(function: Call, *tensors: Tensor | None) -> Tensor:
-        return _as_new(function(*(None if tensor is None else tensor[None] for tensor in tensors)).squeeze(0))
+        return as_new(function(*(None if tensor is None else tensor[None] for tensor in tensors)).squeeze(0))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -62,7 +62,7 @@ class _AllLanes(torch.autograd.Function):
             return tensor.expand(info.batch_size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
 
         given = (t if t is None else lanes_first(t, axis) for t, axis in zip(tensors, axes[1:], strict=True))
-        return _as_new(function(*given)), 0
+        return as_new(function(*given)), 0
 
 
 def all_lanes(stacked: bool, function: Call, *tensors: Tensor | None) -> Tensor:

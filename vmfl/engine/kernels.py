@@ -20,9 +20,10 @@ def has_onednn(tensor: Tensor) -> bool:
 
 
 def _is_large(a: Tensor, b: Tensor) -> bool:
-    """A stack of products is also copied together, which only a long inner axis makes up for."""
+    """A stack of products is also copied together, which only a long inner axis or a larger size makes up for."""
     rows, inner = a.size(-2), a.size(-1)
-    return rows * inner * b.size(-1) >= 1_000_000 and rows >= 8 and inner >= (96 if a.dim() == 3 else 16)
+    least = 1_000_000 if a.dim() == 2 or inner >= 96 else 2_000_000
+    return rows * inner * b.size(-1) >= least and rows >= 8 and inner >= (32 if a.dim() == 3 else 16)
 
 
 def _onednn(a: Tensor, b: Tensor) -> Tensor:

@@ -43,7 +43,7 @@ class Span:
         rows = lanes.samples[lanes.first[:, None] + np.minimum(np.arange(self.size), lanes.sizes[:, None] - 1)]
         decoded = feed.decode(upload(rows.astype(np.int64).ravel(), feed.store))
         self.samples, self.start = feed.shaped(decoded).reshape(*rows.shape, -1), start
-        from_start = product(self.samples, start.mT.expand(len(lanes), -1, -1))
+        from_start = product(self.samples.reshape(len(start), -1, start.shape[2]), start.mT).view(*rows.shape, -1)
         self.inputs = torch.cat([product(self.samples, self.samples.mT), from_start], 2).flatten(0, 1)
 
     def first_mix(self) -> Tensor:

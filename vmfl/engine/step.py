@@ -43,6 +43,7 @@ class Form:
     bf16: bool = False
     images: bool = False  # see images.py
     unfold: bool = False
+    relu_in_place: bool = True
     dense: tuple[str, ...] = ()  # see dense.py
     shared: tuple[str, ...] = ()  # those of `dense` whose weights all lanes share
     inlet: Inlet | None = None  # the one of `dense` that is trained in a span: see span.py
@@ -58,7 +59,7 @@ def forward(
     if form.bf16:
         rules.append(BF16)
     if form.images:
-        rules += [relu_after_pooling(), channels_last(form.stacked, form.unfold)]
+        rules += [relu_after_pooling(form.relu_in_place), channels_last(form.stacked, form.unfold)]
     with Intercept(*rules) if rules else nullcontext():
         return model(tensors, x if form.images else x.contiguous(), training)
 

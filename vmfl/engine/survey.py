@@ -5,7 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,12 +17,12 @@ from torch.utils._pytree import tree_leaves
 
 from vmfl.data.feed import Feed
 from vmfl.engine.batching import batchable
-from vmfl.engine.intercept import Intercept
+from vmfl.engine.intercept import Call, Intercept, Rule
 from vmfl.engine.losses import Loss
 from vmfl.engine.model import Model, fixed_tensors
 from vmfl.engine.noise import keyed_noise
 from vmfl.engine.span import Inlet
-from vmfl.engine.step import Form, forward
+from vmfl.engine.step import Form, Tensors, forward
 from vmfl.engine.trace import Observer
 from vmfl.errors import VmflError, brief
 
@@ -42,7 +42,11 @@ class Traits:
     dense: dict[str, int]  # the weights that one linear layer alone uses, and that layer's rows for each sample
     inlet: Inlet | None
     convolves: bool
+    relu_in_place: bool  # it may count on a ReLU's having overwritten its input
     activation_bytes: int  # that the forward pass makes for each sample
+
+    def for_images(self, form: Form) -> Form:
+        return replace(form, images=self.convolves, relu_in_place=self.relu_in_place)
 
 
 @contextmanager
@@ -84,9 +88,9 @@ def _survey(model: Model, loss: Loss, feed: Feed) -> Traits:
     def fresh() -> dict[str, Tensor]:
         return {name: tensor.clone() for name, tensor in model.tensors(weights).items()}
 
-    def results(*rows: int, key: Tensor = key) -> Tensor:
+    def results(*rows: int, key: Tensor = key, tensors: Tensors | None = None, rule: Rule | None = None) -> Tensor:
         """The outputs and the loss of the first two samples of this batch."""
-        outputs = forward(model, solo, fresh(), x[list(rows)], key)
+        outputs = forward(model, solo, tensors or fresh(), x[list(rows)], key, rule or {})
         shown = [leaf[:2].flatten().float() for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor) and leaf.dim()]
         return torch.cat([*shown, loss(outputs, y[list(rows)])[:2]])
 
@@ -135,6 +139,13 @@ def _survey(model: Model, loss: Loss, feed: Feed) -> Traits:
             obstacle = _explain(error)
             model.reset()
     noisy = not torch.equal(results(*range(_ROWS), key=key + 1), whole)
+    spoilt = fresh()
+    relu_in_place = not (
+        uses.convolves
+        and not obstacle
+        and torch.equal(results(*range(_ROWS), tensors=spoilt, rule={F.relu: _spoiling_relu}), whole)
+        and not any(tensor.sum().isnan() for tensor in spoilt.values())
+    )
     dense = {name: rows for name, rows in uses.linear.items() if uses.count[name] == 1 and name in model.params}
     if not all(leaf is None or isinstance(leaf, (Tensor, int, float, str)) for leaf in returned):
         dense = {}  # the loss may find weights or samples in there
@@ -147,8 +158,17 @@ def _survey(model: Model, loss: Loss, feed: Feed) -> Traits:
         dense=dense,
         inlet=Inlet(uses.inlet, x.shape[1:]) if uses.inlet in dense and memory.readers == 1 else None,
         convolves=uses.convolves,
+        relu_in_place=relu_in_place,
         activation_bytes=memory.bytes // _ROWS,
     )
+
+
+def _spoiling_relu(call: Call, input: Tensor, inplace: bool = False) -> Tensor:
+    """Whatever reads an overwritten input gets NaN."""
+    output = call(F.relu, input)
+    if inplace:
+        input.fill_(torch.nan)
+    return output
 
 
 def _explain(error: Exception) -> str:

@@ -65,7 +65,7 @@ class Trainer:
         self.name, self.model, self.largest_client = name, model, largest_client
         self.traits = traits = survey(model, loss, feed)
         eager = Form(stacked=False, noisy=traits.noisy, bf16=bf16)
-        tuned = replace(eager, images=traits.convolves, dense=() if optimizer.adam else tuple(traits.dense))
+        tuned = replace(traits.for_images(eager), dense=() if optimizer.adam else tuple(traits.dense))
         self._program = lambda form: Program(Step(model, loss, optimizer, form), traits, feed, batch_size)
         if traits.obstacle:
             log.warning(f"{name}: training a lane at a time, because {traits.obstacle}")
