@@ -48,7 +48,7 @@ def test_ragged_lanes_with_their_own_hyper_parameters(data):
     lanes = make_lanes(
         sizes, batch_size, data.draw(st.integers(1, 2)), each(0, 1), lr=each(0.003, 0.01), eps=1e-2, **hyper
     )
-    name = data.draw(st.sampled_from(["mlp", "conv_batch_norm", "view_after_conv"]))
+    name = data.draw(st.sampled_from(["mlp", "conv_batch_norm", "view_after_conv", "lookups"]))
     module, x, y = zoo.case(*zoo.BATCHABLE[name], sum(sizes))
     assert_matches_plain_loop(module, x, y, lanes, batch_size, adam=adam, width=data.draw(st.integers(1, 4)))
 
@@ -107,6 +107,22 @@ def test_convolution_as_a_product_of_patches(caplog):
     assert not caplog.records
 
 
+@pytest.mark.parametrize("grad_mode", [torch.enable_grad, torch.no_grad])
+def test_a_large_lstm_keeps_its_fused_kernel(grad_mode, caplog):
+    module, x, y = zoo.case(lambda: zoo.Recurrent(nn.LSTM, hidden=160, num_layers=2), 12, 20)
+    lanes = make_lanes([7, 13], 4)
+    trainer, expected = assert_matches_plain_loop(module, x, y, lanes, 4)
+    with grad_mode():
+        torch.testing.assert_close(run(make_trainer(module, x, y, lanes, 4), lanes).sums.params, expected.sums.params)
+    assert trainer.execution.width == 1 and not caplog.records
+
+
+@pytest.mark.parametrize("reads_input", [False, True])
+def test_a_relu_stays_in_place_only_if_the_model_counts_on_it(reads_input):
+    trainer = make_trainer(*zoo.case(lambda: zoo.InPlace(reads_input), zoo.IMAGE, 8), make_lanes([8], 4), 4)
+    assert trainer.traits.relu_in_place == reads_input
+
+
 def test_resnet18(caplog):
     from torchvision.models import resnet18
 
@@ -157,7 +173,13 @@ def dropout_cnn():
 
 
 @pytest.mark.parametrize(
-    "case", [(dropout_mlp, zoo.VECTOR), (dropout_cnn, zoo.IMAGE), (lambda: zoo.Transformer(0.3), zoo.TOKENS)]
+    "case",
+    [
+        (dropout_mlp, zoo.VECTOR),
+        (dropout_cnn, zoo.IMAGE),
+        (lambda: zoo.Transformer(0.3), zoo.TOKENS),
+        (lambda: zoo.Recurrent(nn.LSTM, num_layers=2, dropout=0.5, bidirectional=True), 3),
+    ],
 )
 def test_dropout_differs_between_lanes_but_not_between_paths(case, caplog):
     module, x, y = zoo.case(*case, 9)

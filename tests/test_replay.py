@@ -11,6 +11,8 @@ from vmfl.engine import kernels, tiles
 from vmfl.engine.dense import Factors
 from vmfl.engine.images import channels_last, relu_after_pooling
 from vmfl.engine.intercept import Intercept
+from vmfl.engine.layouts import AlikeLayouts
+from vmfl.engine.lookups import sparse_updates
 from vmfl.engine.noise import keyed_noise
 from vmfl.engine.replay import replay
 from vmfl.engine.trace import Untraceable, aten, record
@@ -53,9 +55,10 @@ def test_what_a_trace_would_freeze_is_refused(step, reason):
         replay(lambda fixed, state: step, example)
 
 
-def test_relu_after_pooling_works_on_a_quarter_of_the_numbers():
-    x, layers = torch.randn(2, 3, 8, 8), nn.Sequential(nn.ReLU(), nn.MaxPool2d(2))
-    with Intercept(relu_after_pooling()):
+@pytest.mark.parametrize("inplace", [False, True])
+def test_relu_after_pooling_works_on_a_quarter_of_the_numbers(inplace):
+    x, layers = torch.randn(2, 3, 8, 8), nn.Sequential(nn.ReLU(inplace), nn.MaxPool2d(2))
+    with Intercept(relu_after_pooling(in_place=False)):
         trace = record(lambda: layers(x), [x])
     assert [op.function for op in trace.ops] == [aten.max_pool2d_with_indices.default, aten.relu.default]
     assert torch.equal(trace.tensors[trace.result.number], layers(x))
@@ -139,6 +142,43 @@ def test_gradients_by_minimal_filtering(conv, size, minimal, pool, caplog):
     tiles.tiled(trace)
     assert [op.args[-2] is not None for op in trace.ops if op.function is tiles.conv_backward] == [minimal]
     assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    "head",
+    [lambda y: y.mean((2, 3)), lambda y: y.flatten(1), lambda y: y[..., ::2], lambda y: F.avg_pool2d(y, 2).flatten(1)],
+)
+def test_gradients_come_back_channels_last(head):
+    x = torch.randn(2, 6, 8, 4).permute(0, 3, 1, 2).requires_grad_()
+    loss = head((x + x.sin()).relu()).square().sum()
+    (expected,) = torch.autograd.grad(loss, x, retain_graph=True)
+    with AlikeLayouts():
+        (found,) = torch.autograd.grad(loss, x)
+    assert torch.equal(found, expected) and found.stride() == x.stride()
+
+
+@pytest.mark.parametrize(("uses", "sparse"), [(1, True), (2, False)])
+def test_an_embedding_is_updated_by_rows(uses, sparse):
+    tokens = torch.tensor([[1, 2, 2], [0, 4, 1]])
+
+    def bind(fixed, state):
+        def step(tokens):
+            table = state["table"][0].detach().requires_grad_()
+            loss = sum(F.embedding(tokens, table, 4).sin().sum() for _ in range(uses))
+            state["table"].addcmul_(torch.autograd.grad(loss, table)[0][None], fixed["rate"])
+            return loss.detach()
+
+        return step
+
+    def example(lanes, rows, past):
+        return {"rate": torch.full((1, 1, 1), 0.5)}, {"table": torch.arange(12.0).view(1, 6, 2)}, [tokens[[0] * rows]]
+
+    (fixed, found, _), (_, expected, _) = example(1, 2, 0), example(1, 2, 0)
+    replay(bind, example)(fixed, found, 1, 2)(0, 1, tokens)
+    trace = record(lambda: bind(fixed, expected)(tokens), [tokens])
+    torch.testing.assert_close(found, expected)
+    sparse_updates(trace)
+    assert (aten.embedding_dense_backward.default not in {op.function for op in trace.ops}) == sparse
 
 
 def test_factors_stand_for_their_product():

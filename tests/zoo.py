@@ -43,6 +43,45 @@ class ViewAfterConv(nn.Module):
         return self.head(x.view(x.size(0), -1))
 
 
+class Branches(nn.Module):
+    """Patches, joined channels, upsampling, a strided shortcut and a mean over the image."""
+
+    def __init__(self):
+        super().__init__()
+        self.patches, self.wide = nn.Conv2d(3, 4, 2, 2), nn.Conv2d(3, 2, 3, padding=1)
+        self.norm, self.down, self.head = nn.InstanceNorm2d(6, affine=True), nn.Conv2d(6, 6, 3, 2, 1), nn.Linear(6, 3)
+
+    def forward(self, x):
+        x = torch.cat([F.interpolate(self.patches(x), scale_factor=2, mode="bilinear"), self.wide(x)], dim=1)
+        x = F.elu(self.norm(x.tanh()), inplace=True)
+        y = self.down(x)
+        y += x[:, :, ::2, ::2]
+        return self.head(y.tanh().mean((2, 3)))
+
+
+class InPlace(nn.Module):
+    def __init__(self, reads_input):
+        super().__init__()
+        self.reads_input, self.conv, self.head = reads_input, nn.Conv2d(3, 4, 3), nn.Linear(36, 3)
+
+    def forward(self, x):
+        x = self.conv(x)
+        pooled = F.max_pool2d(F.relu(x, inplace=True), 2)
+        return self.head((pooled + F.avg_pool2d(x, 2) if self.reads_input else pooled).flatten(1))
+
+
+class Lookups(nn.Module):
+    """A table for tokens, one for positions, and one that is also the output layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.places, self.tied = nn.Embedding(11, 6, padding_idx=2), nn.Embedding(6, 6), nn.Embedding(3, 6)
+
+    def forward(self, tokens):
+        x = self.tokens(tokens.T).transpose(0, 1) + self.places(torch.arange(6, device=tokens.device))
+        return F.linear((x + self.tied(tokens % 3)).tanh().mean(1), self.tied.weight)
+
+
 class Shared(nn.Module):
     """Tied weights, one submodule under two names, a frozen layer and an unused one."""
 
@@ -59,9 +98,9 @@ class Shared(nn.Module):
 
 
 class Recurrent(nn.Module):
-    def __init__(self, kind, **options):
+    def __init__(self, kind, hidden=5, **options):
         super().__init__()
-        self.embedding, self.rnn = nn.Embedding(11, 6), kind(6, 5, batch_first=True, **options)
+        self.embedding, self.rnn = nn.Embedding(11, 6), kind(6, hidden, batch_first=True, **options)
         self.head = nn.Linear(self.rnn(torch.zeros(1, 1, 6))[0].shape[-1], 3)
 
     def forward(self, tokens):
@@ -111,6 +150,10 @@ BATCHABLE = {
     "conv_1d": (conv_1d, (3, 8)),
     "group_norm": (group_norm, IMAGE),
     "view_after_conv": (ViewAfterConv, IMAGE),
+    "branches": (Branches, IMAGE),
+    "relu_in_place": (lambda: InPlace(reads_input=False), IMAGE),
+    "reads_what_relu_overwrote": (lambda: InPlace(reads_input=True), IMAGE),
+    "lookups": (Lookups, TOKENS),
     "shared": (Shared, VECTOR),
     "lstm": (lambda: Recurrent(nn.LSTM), TOKENS),
     "deep_rnn": (lambda: Recurrent(nn.RNN, num_layers=2, bidirectional=True, bias=False), 3),

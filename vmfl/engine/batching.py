@@ -25,7 +25,8 @@ def batchable(stacked: bool) -> Rule:
         packed = not isinstance(args[2], bool)
         if packed or not (stacked or (args[4] and args[5])):
             return call(function, input, *args)
-        return _unrolled(cells[function], call, input, *args)
+        layer = partial(_unrolled, cells[function], call) if stacked else partial(call, function)
+        return _by_layer(layer, call, input, *args)
 
     rule: dict[Any, Call] = {function: partial(recurrent, function) for function in cells}
     if stacked:
@@ -65,8 +66,8 @@ def _gru(from_input: Tensor, from_hidden: Tensor, state: Sequence[Tensor]) -> li
     return [candidate + update * (state[0] - candidate)]
 
 
-def _unrolled(
-    cell: Call,
+def _by_layer(
+    layer: Call,
     call: Call,
     x: Tensor,
     initial: Tensor | Sequence[Tensor],
@@ -78,24 +79,40 @@ def _unrolled(
     bidirectional: bool,
     batch_first: bool,
 ) -> tuple[Tensor, ...]:
-    time, directions = int(batch_first), 1 + bidirectional
-    each = len(params) // (layers * directions)
-    finals = []
-    for layer in range(layers):
-        x = call(F.dropout, x, dropout, training and layer > 0)
-        outputs = []
-        for backwards in range(directions):
-            index = layer * directions + backwards
-            input_weight, hidden_weight, *rest = params[index * each : (index + 1) * each]
-            input_bias, hidden_bias, *projection = rest if biased else (None, None, *rest)
-            state = [part[index] for part in ([initial] if isinstance(initial, Tensor) else initial)]
-            order, hidden = slice(None, None, -1 if backwards else 1), []
-            for from_input in call(F.linear, x, input_weight, input_bias).unbind(time)[order]:
-                state = cell(from_input, call(F.linear, state[0], hidden_weight, hidden_bias), state)
-                if projection:
-                    state[0] = call(F.linear, state[0], *projection)
-                hidden.append(state[0])
-            outputs.append(torch.stack(hidden[order], time))
-            finals.append(state)
-        x = torch.cat(outputs, -1) if bidirectional else outputs[0]
-    return x, *(torch.stack(parts) for parts in zip(*finals, strict=True))
+    """`layer` takes the arguments of `torch.lstm` and its kin, for one layer."""
+    each, finals = len(params) // layers, []
+    for i in range(layers):
+        own = slice(i * (1 + bidirectional), (i + 1) * (1 + bidirectional))
+        state = initial[own] if isinstance(initial, Tensor) else [part[own] for part in initial]
+        x = call(F.dropout, x, dropout, training and i > 0)
+        x, *final = layer(
+            x, state, params[i * each : (i + 1) * each], biased, 1, 0.0, training, bidirectional, batch_first
+        )
+        finals.append(final)
+    return x, *(torch.cat(parts) for parts in zip(*finals, strict=True))
+
+
+def _unrolled(
+    cell: Call,
+    call: Call,
+    x: Tensor,
+    initial: Tensor | Sequence[Tensor],
+    params: Sequence[Tensor],
+    biased: bool,
+    *options: Any,
+) -> tuple[Tensor, ...]:
+    time, directions = int(options[-1]), 1 + options[-2]
+    each, outputs, finals = len(params) // directions, [], []
+    for backwards in range(directions):
+        input_weight, hidden_weight, *rest = params[backwards * each : (backwards + 1) * each]
+        input_bias, hidden_bias, *projection = rest if biased else (None, None, *rest)
+        state = [part[backwards] for part in ([initial] if isinstance(initial, Tensor) else initial)]
+        order, hidden = slice(None, None, -1 if backwards else 1), []
+        for from_input in call(F.linear, x, input_weight, input_bias).unbind(time)[order]:
+            state = cell(from_input, call(F.linear, state[0], hidden_weight, hidden_bias), state)
+            if projection:
+                state[0] = call(F.linear, state[0], *projection)
+            hidden.append(state[0])
+        outputs.append(torch.stack(hidden[order], time))
+        finals.append(state)
+    return torch.cat(outputs, -1) if outputs[1:] else outputs[0], *map(torch.stack, zip(*finals, strict=True))

@@ -79,6 +79,7 @@ class Program:
             yield from (factor[lanes, :seen] for factor in factors)
             yield from (factor[lanes, seen : seen + new] for factor in factors)
 
+    @torch.enable_grad()  # without it, oneDNN's LSTM keeps nothing for a replay's backward pass
     def __call__(self, starts: Tensors, lanes: Lanes, norms: bool = False, sample_losses: bool = False) -> Outcome:
         device, form = self.step.model.device, self.step.form
         span, trained = None, dict(starts)

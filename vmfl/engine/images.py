@@ -4,6 +4,7 @@ vmap's own rules put the lanes beside the channels for a convolution and beside 
 every activation between the two.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -94,33 +95,40 @@ def channels_last(stacked: bool, unfold: bool) -> Rule:
             return call(F.group_norm, input.contiguous(), groups, weight, bias, eps)
         return folded(lambda lanes, x, w, b: F.group_norm(x, lanes * groups, w, b, eps), input, weight, bias)
 
-    def reshape(function: Call, call: Call, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return function(all_lanes(stacked, _gradient_alike, input) if input.dim() == 4 else input, *args, **kwargs)
+    def instance_norm(
+        call: Call, input: Tensor, running_mean: Any = None, running_var: Any = None, **kwargs: Any
+    ) -> Tensor:
+        if input.dim() != 4 or running_mean is not None or not kwargs["use_input_stats"]:
+            return call(F.instance_norm, input, running_mean, running_var, **kwargs)
+        return group_norm(call, input, input.shape[1], kwargs["weight"], kwargs["bias"], kwargs["eps"])
+
+    def cat(call: Call, tensors: Sequence[Tensor], dim: int = 0, **kwargs: Any) -> Tensor:
+        if dim != 1 or kwargs or any(tensor.dim() != 4 for tensor in tensors):
+            return call(torch.cat, tensors, **{"dim": dim} if dim else {}, **kwargs)
+        return all_lanes(stacked, _joined_channels, *tensors)
 
     def view(call: Call, input: Tensor, *shape: Any, **kwargs: Any) -> Tensor:
         """`x.view` after a convolution counts on a layout that it no longer has."""
         reinterprets = kwargs or isinstance(shape[0], torch.dtype)
-        return input.view(*shape, **kwargs) if reinterprets else reshape(Tensor.reshape, call, input, *shape)
+        return input.view(*shape, **kwargs) if reinterprets else input.reshape(*shape)
 
-    pools = (F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d, F.adaptive_max_pool2d)
+    pools = (F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d, F.adaptive_max_pool2d, F.interpolate)
     return {
         **{function: partial(pool, function) for function in pools},
-        **{function: partial(reshape, function) for function in (torch.flatten, Tensor.flatten, Tensor.reshape)},
         F.conv2d: conv2d,
         F.conv1d: conv1d,
         F.max_pool1d: max_pool1d,
         F.batch_norm: batch_norm,
         F.group_norm: group_norm,
+        F.instance_norm: instance_norm,
+        torch.cat: cat,
         Tensor.view: view,
     }
 
 
-def _gradient_alike(x: Tensor) -> Tensor:
-    """`x`, with its gradient to come back in the same layout: elementwise kernels crawl over mixed ones."""
-    same = x.view_as(x)
-    if same.requires_grad and not same.is_contiguous():
-        same.register_hook(lambda grad: torch.empty_like(x).copy_(grad))
-    return same
+def _joined_channels(*parts: Tensor) -> Tensor:
+    joined = torch.cat([rearrange(part, "lane b c h w -> b h w lane c") for part in parts], -1)
+    return rearrange(joined, "b h w lane c -> lane b c h w")
 
 
 def _useful_taps(size: int, kernel: int, stride: int, padding: int) -> tuple[slice, int]:

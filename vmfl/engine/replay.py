@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from vmfl.engine.kernels import substitute
+from vmfl.engine.lookups import sparse_updates
 from vmfl.engine.step import Bind, Tensors
 from vmfl.engine.tiles import tiled
 from vmfl.engine.trace import RESHAPES, Op, Trace, Untraceable, Value, aten, record
@@ -45,6 +46,7 @@ def replay(bind: Bind, example: Example) -> Callable[..., Callable[..., Tensor]]
     if len({tuple((op.function, op.outputs) for op in trace.ops) for trace in traces}) > 1:
         raise Untraceable("its operations change from one batch to the next")
     for trace in traces:
+        sparse_updates(trace)
         tiled(trace)
     for trace in traces:
         substitute(trace, traces[-1])
@@ -73,7 +75,7 @@ class _Writer:
         for op, twin in zip(trace.ops, self.twin.ops, strict=True):
             outputs = [value for value in op.outputs if value]
             reads, makes = ({trace.memory(value) for value in values} for values in (op.inputs, outputs))
-            is_view = makes <= reads
+            is_view = trace.is_view(op)
             line = self._line(op, twin, must_alias=is_view and bool(makes & changing))
             steady = is_view or not (reads | makes) & changing
             if steady and not op.writes and known.issuperset(op.inputs) and "past" not in line:

@@ -18,6 +18,7 @@ from vmfl.engine.batching import batchable
 from vmfl.engine.dense import Factors, Tap, factored
 from vmfl.engine.images import channels_last, relu_after_pooling
 from vmfl.engine.intercept import Intercept, Rule
+from vmfl.engine.layouts import AlikeLayouts
 from vmfl.engine.losses import Loss
 from vmfl.engine.model import Model
 from vmfl.engine.noise import keyed_noise
@@ -128,7 +129,8 @@ class Step:
             # The factors first, since a layer's inputs may be a view of a parameter, which is updated in place.
             sources: list[Any] = [*(tap.outputs for tap in taps.values()), *params.values()]
             losses.register_hook(lambda _: share)  # as `grad_outputs` would, whose checks are slow to import
-            found = torch.autograd.grad(losses.sum(), sources, allow_unused=True)
+            with AlikeLayouts() if form.images else nullcontext():
+                found = torch.autograd.grad(losses.sum(), sources, allow_unused=True)
 
         grads: dict[str, Gradient] = {}
         for name, grad in zip([*taps, *params], found, strict=True):

@@ -43,6 +43,7 @@ class Traits:
     inlet: Inlet | None
     convolves: bool
     relu_in_place: bool  # it may count on a ReLU's having overwritten its input
+    lstm_work: int  # the multiplications in its LSTMs, for each sample
     activation_bytes: int  # that the forward pass makes for each sample
 
     def for_images(self, form: Form) -> Form:
@@ -159,6 +160,7 @@ def _survey(model: Model, loss: Loss, feed: Feed) -> Traits:
         inlet=Inlet(uses.inlet, x.shape[1:]) if uses.inlet in dense and memory.readers == 1 else None,
         convolves=uses.convolves,
         relu_in_place=relu_in_place,
+        lstm_work=uses.lstm_work // _ROWS,
         activation_bytes=memory.bytes // _ROWS,
     )
 
@@ -209,7 +211,7 @@ class _Uses(Intercept):
         self.names = {id(tensor): name for name, tensor in tensors.items()}
         self.count: Counter[str] = Counter()
         self.linear: dict[str, int] = {}
-        self.convolves = False
+        self.convolves, self.lstm_work = False, 0
         self.flat, self.inlet = x.view(len(x), -1), ""
 
     def read(self, values: Any) -> None:
@@ -219,6 +221,8 @@ class _Uses(Intercept):
         if func is not F.multi_head_attention_forward and func not in _LAYER_SHAPES:
             self.read((args, kwargs))
             self.convolves |= func in (F.conv1d, F.conv2d)
+            if func is torch.lstm and isinstance(args[3], bool):
+                self.lstm_work += args[0].shape[:-1].numel() * sum(weight.numel() for weight in args[2])
             if (
                 func is F.linear
                 and torch.is_grad_enabled()

@@ -59,6 +59,10 @@ class Trace:
     def memory(self, value: Value) -> int:
         return self.tensors[value.number].untyped_storage()._cdata
 
+    def is_view(self, op: Op) -> bool:
+        reads = set(map(self.memory, op.inputs))
+        return not op.writes and all(self.memory(value) in reads for value in op.outputs if value)
+
     def _add(self, tensor: Tensor) -> Value:
         self.tensors.append(tensor)
         value = Value(len(self.tensors) - 1)
