@@ -287,6 +287,12 @@ ODD = {
         lambda s, x: s.a(x) + s.b(s.query.expand(len(x), -1)), query=nn.Parameter(torch.ones(64))
     ),
     "lstm cell": lambda: Odd(lambda s, x: s.c(x)[0], c=nn.LSTMCell(64, 8)),
+    "gru cell": lambda: Odd(lambda s, x: s.c(x, s.c(-x)), c=nn.GRUCell(64, 8)),
+    "rnn cell": lambda: Odd(lambda s, x: s.c(x, s.c(-x)), c=nn.RNNCell(64, 8, bias=False, nonlinearity="relu")),
+    "mean of a bag": lambda: Odd(lambda s, x: s.c((x > 0).long()), c=nn.EmbeddingBag(2, 8)),
+    "sum of a bag": lambda: Odd(lambda s, x: s.c((x[:, :3] > 0).long()), c=nn.EmbeddingBag(2, 8, mode="sum")),
+    "padded bag": lambda: Odd(lambda s, x: s.c((x > 0).long()), c=nn.EmbeddingBag(2, 8, padding_idx=0)),
+    "weight norm": lambda: Odd(lambda s, x: s.c(x), c=nn.utils.parametrizations.weight_norm(nn.Linear(64, 8))),
     "by frequency": lambda: Odd(
         lambda s, x: s.c((x > 0).long()).mean(1), c=nn.Embedding(2, 8, scale_grad_by_freq=True)
     ),

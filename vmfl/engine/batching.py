@@ -14,23 +14,26 @@ from vmfl.errors import VmflError
 
 def batchable(stacked: bool) -> Rule:
     """One lane alone needs this only for the dropout between recurrent layers, which the fused kernels hide."""
-    cells: dict[Any, Call] = {
-        torch.lstm: _lstm,
-        torch.gru: _gru,
-        torch.rnn_tanh: lambda x, h, state: [(x + h).tanh()],
-        torch.rnn_relu: lambda x, h, state: [(x + h).relu()],
+    cells: dict[str, Call] = {
+        "lstm": _lstm,
+        "gru": _gru,
+        "rnn_tanh": lambda x, h, state: [(x + h).tanh()],
+        "rnn_relu": lambda x, h, state: [(x + h).relu()],
     }
 
-    def recurrent(function: Call, call: Call, input: Tensor, *args: Any) -> Any:
+    def recurrent(function: Call, cell: Call, call: Call, input: Tensor, *args: Any) -> Any:
         packed = not isinstance(args[2], bool)
         if packed or not (stacked or (args[4] and args[5])):
             return call(function, input, *args)
-        layer = partial(_unrolled, cells[function], call) if stacked else partial(call, function)
+        layer = partial(_unrolled, cell, call) if stacked else partial(call, function)
         return _by_layer(layer, call, input, *args)
 
-    rule: dict[Any, Call] = {function: partial(recurrent, function) for function in cells}
+    rule: dict[Any, Call] = {
+        getattr(torch, n): partial(recurrent, getattr(torch, n), cell) for n, cell in cells.items()
+    }
     if stacked:
-        rule |= {F.embedding: _embedding, F.embedding_bag: _dense_bag, torch.lstm_cell: _lstm_cell}
+        rule |= {getattr(torch, f"{name}_cell"): partial(_one_step, cell) for name, cell in cells.items()}
+        rule |= {F.embedding: _embedding, F.embedding_bag: _bag}
     return rule
 
 
@@ -44,12 +47,19 @@ def _embedding(call: Call, input: Tensor, weight: Tensor, padding_idx: int | Non
     return torch.where((input == padding_idx % len(weight))[..., None], vectors.detach(), vectors)
 
 
-def _dense_bag(call: Call, *args: Any, **options: Any) -> Tensor:
-    return call(F.embedding_bag, *args, **options | {"sparse": False})
+def _bag(call: Call, input: Tensor, weight: Tensor, mode: str, sparse: bool, **options: Any) -> Tensor:
+    """Whole rows of tokens are looked up and then summed. vmap loops over the lanes for any other bags."""
+    unusual = any(options[name] is not None for name in ("max_norm", "per_sample_weights", "padding_idx"))
+    if unusual or options["scale_grad_by_freq"] or input.dim() != 2 or mode == "max":
+        return call(F.embedding_bag, input, weight, mode=mode, **options)
+    vectors = call(F.embedding, input, weight)
+    return vectors.sum(1) if mode == "sum" else vectors.mean(1)
 
 
-def _lstm_cell(call: Call, x: Tensor, state: Sequence[Tensor], *params: Tensor | None) -> tuple[Tensor, ...]:
-    return tuple(_lstm(call(F.linear, x, *params[::2]), call(F.linear, state[0], *params[1::2]), state))
+def _one_step(cell: Call, call: Call, x: Tensor, state: Any, *params: Tensor | None) -> Any:
+    parts = [state] if isinstance(state, Tensor) else state
+    parts = cell(call(F.linear, x, *params[::2]), call(F.linear, parts[0], *params[1::2]), parts)
+    return parts[0] if isinstance(state, Tensor) else tuple(parts)
 
 
 def _lstm(from_input: Tensor, from_hidden: Tensor, state: Sequence[Tensor]) -> list[Tensor]:

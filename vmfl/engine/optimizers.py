@@ -44,14 +44,14 @@ class Optimizer:
             weight = state[f"weight/{name}"]
             if self.adam:
                 steps = state[f"steps/{name}"].add_(1)
-                corrected = (rate / (1 - ADAM_BETAS[0] ** steps)).float()
-                spread = (1 - ADAM_BETAS[1] ** steps).sqrt().float()
+                spread = (1 - ADAM_BETAS[1] ** steps).sqrt()  # taken out of the root, which saves a pass
+                corrected, eps = (rate * spread / (1 - ADAM_BETAS[0] ** steps)).float(), (fixed["eps"] * spread).float()
                 total = torch.zeros_like(weight)
                 self._add_gradient(total, None, name, grad, weight, fixed)
                 mean = state[f"mean/{name}"].lerp_(total, 1 - ADAM_BETAS[0])
                 square = state[f"square/{name}"].mul_(ADAM_BETAS[1]).addcmul_(total, total, value=1 - ADAM_BETAS[1])
-                scale = square.sqrt().div_(by_lane(spread, weight)).add_(by_lane(fixed["eps"], weight))
-                weight.addcmul_(mean / scale, by_lane(corrected, weight))
+                root = torch.rsqrt(square, out=total).reciprocal_().add_(by_lane(eps, weight))  # sqrt crawls over zeros
+                weight.addcmul_(torch.div(mean, root, out=root), by_lane(corrected, weight))
             elif self.momentum:
                 velocity = state[f"velocity/{name}"].mul_(by_lane(fixed["momentum"], weight))
                 self._add_gradient(velocity, None, name, grad, weight, fixed)

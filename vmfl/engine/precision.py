@@ -38,6 +38,6 @@ def _convolution(function: Call, call: Call, input: Tensor, weight: Tensor, *arg
 
 BF16: Rule = (
     {function: partial(_lowered, function) for function in _LOWERED}
-    | {function: partial(_kept, function) for function in (F.batch_norm, F.group_norm)}
+    | {function: partial(_kept, function) for function in (F.batch_norm, F.group_norm, F.instance_norm)}
     | {function: partial(_convolution, function) for function in (F.conv1d, F.conv2d)}
 )

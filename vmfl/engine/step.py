@@ -27,7 +27,8 @@ from vmfl.engine.precision import BF16
 from vmfl.engine.span import Inlet, Picks
 
 # vmap loops over the lanes inside an operation that it has no rule for, and says so at length each time.
-warnings.filterwarnings("ignore", "There is a performance drop because we have not yet implemented the batching rule")
+NO_BATCHING_RULE = "There is a performance drop because we have not yet implemented the batching rule"
+warnings.filterwarnings("ignore", NO_BATCHING_RULE)
 warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
 
 Tensors = Mapping[str, Tensor]

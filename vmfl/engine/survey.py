@@ -22,7 +22,7 @@ from vmfl.engine.losses import Loss
 from vmfl.engine.model import Model, fixed_tensors
 from vmfl.engine.noise import keyed_noise
 from vmfl.engine.span import Inlet
-from vmfl.engine.step import Form, Tensors, forward
+from vmfl.engine.step import NO_BATCHING_RULE, Form, Tensors, forward
 from vmfl.engine.trace import Observer
 from vmfl.errors import VmflError, brief
 
@@ -35,6 +35,7 @@ _LAYER_SHAPES = {Tensor.size, Tensor.dim, Tensor.shape.__get__, Tensor.dtype.__g
 @dataclass(frozen=True)
 class Traits:
     obstacle: str | None  # why vmap cannot batch the model, if it cannot
+    loops: bool  # vmap has no rule for one of its operations, and takes the lanes in turn there
     seeded: bool  # it draws from a global generator or keeps Python state, so lanes take turns, each seeded
     noisy: bool  # it has dropout or the like, which the lanes' keys can drive
     paddable: bool  # a sample's loss does not depend on the rest of its batch
@@ -129,9 +130,14 @@ def _survey(model: Model, loss: Loss, feed: Feed) -> Traits:
         return outputs if loss.builtin else loss(outputs, y)
 
     obstacle = "it draws from a global random generator, or changes its own attributes" if seeded else None
+    warned: list[warnings.WarningMessage] = []
     if not seeded:
         try:
-            with torch.enable_grad(), torch.autograd.graph.disable_saved_tensors_hooks(_CHECKPOINTS):
+            with (
+                torch.enable_grad(),
+                torch.autograd.graph.disable_saved_tensors_hooks(_CHECKPOINTS),
+                warnings.catch_warnings(record=True, action="always") as warned,
+            ):
                 vmap(lane)(
                     {name: torch.stack([tensor] * 2) for name, tensor in fresh().items()},
                     *(torch.stack([tensor] * 2) for tensor in (x, y, key)),
@@ -152,6 +158,7 @@ def _survey(model: Model, loss: Loss, feed: Feed) -> Traits:
         dense = {}  # the loss may find weights or samples in there
     return Traits(
         obstacle=obstacle,
+        loops=any(NO_BATCHING_RULE in str(warning.message) for warning in warned),
         seeded=seeded or (noisy and obstacle is not None),  # a checkpointed layer could not draw its keyed mask again
         noisy=noisy and obstacle is None,
         paddable=paddable and not keeps_statistics and not obstacle,

@@ -65,7 +65,7 @@ class Trainer:
         self.name, self.model, self.largest_client = name, model, largest_client
         self.traits = traits = survey(model, loss, feed)
         eager = Form(stacked=False, noisy=traits.noisy, bf16=bf16)
-        tuned = replace(traits.for_images(eager), dense=() if optimizer.adam else tuple(traits.dense))
+        tuned = replace(traits.for_images(eager), dense=tuple(traits.dense))
         self._program = lambda form: Program(Step(model, loss, optimizer, form), traits, feed, batch_size)
         if traits.obstacle:
             log.warning(f"{name}: training a lane at a time, because {traits.obstacle}")
@@ -164,12 +164,12 @@ class Trainer:
 
     def _load(self, lanes: Lanes, groups: int) -> Load:
         """A negative kind is a class of span. Otherwise it is the group, if weights are to be shared."""
-        inlet, feed = self.traits.inlet, self._plain.feed
+        inlet, feed, adam = self.traits.inlet, self._plain.feed, self._plain.step.optimizer.adam
         seen = lanes.steps * np.minimum(lanes.sizes, self._plain.batch_size)
         # Lanes can share weights only within a group, which is worth it if groups are large enough to fill chunks.
         shared = self._shared(int(np.median(seen))) if len(lanes) >= 4 * groups or groups == 1 else ()
         load = Load(seen, seen, lanes.group * bool(shared), np.full(len(lanes), self.execution.width))
-        if not (inlet and self._tuned.dense and self.execution.fast and feed.device.type == "cpu") or feed.augment:
+        if not (inlet and self.execution.fast and feed.device.type == "cpu") or feed.augment or adam:
             return load
         out, features = self.model.params[inlet.name]
         sharing = (inlet.name in shared) & (seen * (out + features) < out * features)  # which is cheaper still

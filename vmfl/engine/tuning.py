@@ -38,7 +38,8 @@ def fitting_width(program: Program, largest_client: int, most_lanes: int) -> int
             torch.cuda.mem_get_info(model.device)[0] // 4 // (weights * (4 + len(optimizer.slots)) + 6 * activations)
         )
         return max(1, min(1 << max(width.bit_length() - 1, 0), most_lanes, MOST_LANES["cuda"]))
-    if rows * traits.lstm_work > 3_000_000:  # one lane's fused kernel then beats the unrolled steps of many
+    # A loop over lanes cannot be traced, and one lane's fused LSTM kernel beats the unrolled steps of many.
+    if traits.loops or rows * traits.lstm_work > 3_000_000:
         return 1
     for name in shareable(program, largest_client):
         weights += 4 * (largest_client * traits.dense[name] * sum(model.params[name]) - model.params[name].numel())
