@@ -111,11 +111,11 @@ def sweep(scratch: str) -> Iterator[tuple]:
     vmfl.train("fedprox-mnist", {"rounds": 1}, out=mkdtemp(dir=scratch), quiet=True)
     start = time.perf_counter()
     alone = [vmfl.train("fedprox-mnist", {"seed": seed}, out=mkdtemp(dir=scratch), quiet=True) for seed in range(32)]
-    middle = time.perf_counter()
-    stacked = vmfl.sweep("fedprox-mnist", seeds=32, out=mkdtemp(dir=scratch), quiet=True)
-    end = time.perf_counter()
-    yield "In turn", f"{sum(run.final['seconds'] for run in alone):.1f}", f"{middle - start:.1f}"
-    yield "As one sweep", f"{stacked.runs[-1].final['seconds']:.1f}", f"{end - middle:.1f}"
+    yield "In turn", f"{sum(run.final['seconds'] for run in alone):.1f}", f"{time.perf_counter() - start:.1f}"
+    for label, workers in (("As one sweep", None), ("With `--workers 2`", 2)):
+        start = time.perf_counter()
+        runs = vmfl.sweep("fedprox-mnist", seeds=32, workers=workers, out=mkdtemp(dir=scratch), quiet=True).runs
+        yield label, f"{max(run.final['seconds'] for run in runs):.1f}", f"{time.perf_counter() - start:.1f}"
 
 
 PARTS = {part.__name__: part for part in (start_up, logging, policies, clients, sweep)}

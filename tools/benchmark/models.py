@@ -90,16 +90,42 @@ def transformer() -> nn.Module:
     return PatchTransformer()
 
 
-class RowGRU(nn.Module):
-    def __init__(self, width: int = 64) -> None:
+class RowReader(nn.Module):
+    def __init__(self, rnn: nn.RNNBase) -> None:
         super().__init__()
-        self.gru = nn.GRU(28, width, batch_first=True)
-        self.head = nn.Linear(width, 10)
+        self.rnn = rnn
+        self.head = nn.Linear(rnn.hidden_size, 10)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        states, _ = self.gru(x.squeeze(1))
+        states, _ = self.rnn(x.squeeze(1))
         return self.head(states[:, -1])
 
 
 def gru() -> nn.Module:
-    return RowGRU()
+    return RowReader(nn.GRU(28, 64, batch_first=True))
+
+
+def lstm() -> nn.Module:
+    return RowReader(nn.LSTM(28, 192, batch_first=True))
+
+
+class ResNet8(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+
+        def layer(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
+            conv = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
+            return nn.Sequential(conv, nn.GroupNorm(2, outputs), nn.ReLU(inplace=True))
+
+        self.body = nn.Sequential(
+            layer(3, 16), layer(16, 32, 2), Residual(layer(32, 32), layer(32, 32)),
+            layer(32, 64, 2), Residual(layer(64, 64), layer(64, 64)),
+        )  # fmt: skip
+        self.head = nn.Linear(64, 10)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.head(self.body(x).mean((2, 3)))
+
+
+def resnet8() -> nn.Module:
+    return ResNet8()
