@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vmfl import keys
-from vmfl.engine.intercept import Call, Rule
+from vmfl.engine.intercept import Call, Rule, all_lanes
 
 
 def keyed_noise(key: Tensor) -> Rule:
@@ -27,7 +27,9 @@ def keyed_noise(key: Tensor) -> Rule:
     def keep_mask(shape: Sequence[int], p: float, dtype: torch.dtype) -> Tensor:
         image = len(shape) == 4  # drawn channels-last, as the activations lie
         *rest, last = [shape[axis] for axis in (0, 2, 3, 1)] if image else shape or (1,)
-        quarters = keys.bits(key, counters([*rest, -(-last // 4)])).view(torch.int16)[..., :last]
+        words = keys.bits(key, counters([*rest, -(-last // 4)]))
+        # torch 2.11 has no batching rule for a view as another type
+        quarters = all_lanes(True, lambda words: words.view(torch.int16), words)[..., :last]
         # 1 where the 16 bits reach the threshold, else 0; clamping floats is faster than comparing and converting
         mask = quarters.float().sub_(round(p * 2**16) - 2**15 - 1).clamp_min_(0).clamp_max_(1)
         mask = mask.mul_(1 / (1 - p) if p < 1 else 0).to(dtype)
