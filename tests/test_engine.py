@@ -66,6 +66,16 @@ def test_a_lone_sample_that_batch_norm_cannot_take_is_skipped():
     assert trained.lanes[:, :2].tolist() == [[64, 65], [0, 0]]
 
 
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, nn.InstanceNorm2d])
+def test_a_batch_of_one_image_is_normalised_rightly(norm, path):
+    def model():
+        layers = nn.Conv2d(3, 4, 3), norm(4, affine=True, track_running_stats=True), nn.Conv2d(4, 4, 3), nn.Tanh()
+        return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64, 3))
+
+    assert_matches_plain_loop(*zoo.case(model, zoo.IMAGE, 6), make_lanes([5, 1], 4), 4, **PATHS[path])
+
+
 @pytest.mark.parametrize("width", [1, 3, 7])
 def test_small_clients_share_their_dense_weights(width):
     lanes = make_lanes([3, 9, 12, 5, 7, 8, 2], 4, epochs=2, lr=[0.1, 0.2, 0.1, 0.05, 0.1, 0.1, 0.3])
@@ -190,6 +200,11 @@ def test_dropout_differs_between_lanes_but_not_between_paths(case, caplog):
     for other in others:
         torch.testing.assert_close(other, stacked, atol=1e-5, rtol=0)
     assert not caplog.records
+
+
+def test_a_narrow_layer_keeps_the_small_updates_of_a_large_batch():
+    module, x, y = zoo.case(lambda: nn.Linear(6, 3), (6,), 2000)
+    assert_matches_plain_loop(module, x.abs(), 0 * y, make_lanes([2000], 2000, lr=1e-5), 2000, atol=1e-7)
 
 
 def test_a_lane_that_blows_up_is_left_out():

@@ -38,6 +38,21 @@ def test_an_invalid_assignment_is_refused_with_the_reason(train, make, reason):
         train({"policy": policy_that_returns(make)} | unreliable)
 
 
+@pytest.mark.parametrize("fast", [True, False])
+def test_a_model_may_view_what_it_makes_of_grey_images(tmp_path, fast):
+    class Viewing(nn.Sequential):
+        def forward(self, x):
+            return self[2](self[0](x).view(-1, 72))
+
+    images = np.random.default_rng(0).integers(256, size=(60, 8, 8, 1), dtype=np.uint8)
+    layers, results = (nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(72, 3)), []
+    for model in (Viewing(*layers), nn.Sequential(*layers)):
+        task = {"data": (images, np.arange(60) % 3), "model": model}
+        config = {"clients": 4, "rounds": 2, "engine": {"fast": fast}, "tasks": {"grey": task}}
+        results.append(vmfl.train(config, out=tmp_path / type(model).__name__, quiet=True))
+    assert results[0].final["grey/loss"] == approx(results[1].final["grey/loss"])
+
+
 def test_a_server_rule_of_ones_own(train):
     class Half(vmfl.ServerRule):
         def step(self, state, params, update):

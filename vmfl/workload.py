@@ -15,6 +15,7 @@ from vmfl.config import Config, Normalize, Task
 from vmfl.data.arrays import Arrays
 from vmfl.data.feed import Feed
 from vmfl.engine.evaluate import Evaluator, Metric
+from vmfl.engine.images import channels_first
 from vmfl.engine.losses import LOSSES, Loss, accuracy
 from vmfl.engine.model import Model, clone, constants, fixed_tensors
 from vmfl.engine.optimizers import Optimizer
@@ -175,7 +176,7 @@ class Workload:
         return {f"{self.name}/{name}": value for name, value in found.items()}
 
     def _outputs(self, module: nn.Module) -> Any:
-        x = self.sample[0].contiguous()
+        x = channels_first(self.sample[0])
         try:
             return module.eval()(x)
         except Exception as error:

@@ -16,6 +16,11 @@ from torch import Tensor
 from vmfl.engine.intercept import Call, Rule, all_lanes, as_new
 
 
+def channels_first(x: Tensor) -> Tensor:
+    """As a module expects its input. `contiguous` alone leaves images of one channel channels-last."""
+    return x.contiguous().flatten(1).view(x.shape) if x.dim() == 4 else x.contiguous()
+
+
 def channels_last(stacked: bool, unfold: bool) -> Rule:
     """With `unfold`, or where its patches do not overlap, a convolution is a batched matrix product over them."""
 
@@ -100,7 +105,10 @@ def channels_last(stacked: bool, unfold: bool) -> Rule:
     ) -> Tensor:
         if input.dim() != 4 or running_mean is not None or not kwargs["use_input_stats"]:
             return call(F.instance_norm, input, running_mean, running_var, **kwargs)
-        return group_norm(call, input, input.shape[1], kwargs["weight"], kwargs["bias"], kwargs["eps"])
+        centred = input - input.mean((2, 3), keepdim=True)
+        scale = (centred.square().mean((2, 3), keepdim=True) + kwargs["eps"]).rsqrt()
+        y = centred * (scale if kwargs["weight"] is None else scale * kwargs["weight"][:, None, None])
+        return y if kwargs["bias"] is None else y + kwargs["bias"][:, None, None]
 
     def cat(call: Call, tensors: Sequence[Tensor], dim: int = 0, **kwargs: Any) -> Tensor:
         if dim != 1 or kwargs or any(tensor.dim() != 4 for tensor in tensors):

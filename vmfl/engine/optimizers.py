@@ -82,7 +82,11 @@ class Optimizer:
             columns = grad.columns[:, None].expand(-1, weight.shape[1], -1)
             target.scatter_add_(2, columns, (grad.grads * by_lane(scale, weight)).mT)
         elif isinstance(grad, Factors):
-            target.baddbmm_((grad.grads * by_lane(scale, weight)).mT, grad.inputs.float())
+            factors = (grad.grads * by_lane(scale, weight)).mT, grad.inputs.float()
+            if weight.shape[2] < 16:  # MKL would add the rows to so narrow a target one by one, and round each away
+                target.add_(torch.bmm(*factors))
+            else:
+                target.baddbmm_(*factors)
         else:
             target.addcmul_(grad, by_lane(scale, weight))
 

@@ -16,7 +16,7 @@ from torch.func import vmap
 
 from vmfl.engine.batching import batchable
 from vmfl.engine.dense import Factors, Tap, factored
-from vmfl.engine.images import channels_last, relu_after_pooling
+from vmfl.engine.images import channels_first, channels_last, relu_after_pooling
 from vmfl.engine.intercept import Intercept, Rule
 from vmfl.engine.layouts import AlikeLayouts
 from vmfl.engine.losses import Loss
@@ -63,7 +63,7 @@ def forward(
     if form.images:
         rules += [relu_after_pooling(form.relu_in_place), channels_last(form.stacked, form.unfold)]
     with Intercept(*rules) if rules else nullcontext():
-        return model(tensors, x if form.images else x.contiguous(), training)
+        return model(tensors, x if form.images else channels_first(x), training)
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ class Step:
             # The factors first, since a layer's inputs may be a view of a parameter, which is updated in place.
             sources: list[Any] = [*(tap.outputs for tap in taps.values()), *params.values()]
             losses.register_hook(lambda _: share)  # as `grad_outputs` would, whose checks are slow to import
-            with AlikeLayouts() if form.images else nullcontext():
+            with AlikeLayouts() if form.images or len(x) == lanes else nullcontext():
                 found = torch.autograd.grad(losses.sum(), sources, allow_unused=True)
 
         grads: dict[str, Gradient] = {}
