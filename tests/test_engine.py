@@ -133,6 +133,31 @@ def test_a_relu_stays_in_place_only_if_the_model_counts_on_it(reads_input):
     assert trainer.traits.relu_in_place == reads_input
 
 
+def test_a_loss_never_sees_the_trial_without_in_place_relus(caplog):
+    class Root(nn.Conv2d):
+        def forward(self, x):
+            F.relu(x := super().forward(x), inplace=True)
+            return (x + 1e-3).sqrt().mean((2, 3)).sigmoid()
+
+    def bce(outputs, targets):
+        return F.binary_cross_entropy(outputs, F.one_hot(targets, 3).float())
+
+    module, x, y = zoo.case(lambda: Root(3, 3, 3), zoo.IMAGE, 12)
+    assert_matches_plain_loop(module, x, y, make_lanes([8, 4], 4), 4, loss=Loss(bce, False), plain_loss=bce)
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_the_padding_row_takes_no_gradient_even_if_that_is_nan(sparse, caplog):
+    class Lengths(nn.Embedding):
+        def forward(self, tokens):
+            return super().forward(tokens).square().sum(-1).sqrt()
+
+    module, x, y = zoo.case(lambda: nn.Sequential(Lengths(11, 4, 0, sparse=sparse), nn.Linear(6, 3)), zoo.TOKENS, 12)
+    assert_matches_plain_loop(module, x, y, make_lanes([8, 4], 4), 4, width=1)
+    assert not caplog.records
+
+
 def test_resnet18(caplog):
     from torchvision.models import resnet18
 

@@ -13,7 +13,7 @@ from vmfl.errors import VmflError
 
 
 def batchable(stacked: bool) -> Rule:
-    """One lane alone needs this only for the dropout between recurrent layers, which the fused kernels hide."""
+    """One lane alone needs only dense gradients, and the dropout between recurrent layers that fused kernels hide."""
     cells: dict[str, Call] = {
         "lstm": _lstm,
         "gru": _gru,
@@ -31,27 +31,33 @@ def batchable(stacked: bool) -> Rule:
     rule: dict[Any, Call] = {
         getattr(torch, n): partial(recurrent, getattr(torch, n), cell) for n, cell in cells.items()
     }
-    if stacked:
+    if not stacked:
+        rule |= {function: partial(_dense, function) for function in (F.embedding, F.embedding_bag)}
+    else:
         rule |= {getattr(torch, f"{name}_cell"): partial(_one_step, cell) for name, cell in cells.items()}
         rule |= {F.embedding: _embedding, F.embedding_bag: _bag}
     return rule
+
+
+def _dense(function: Call, call: Call, *args: Any, **options: Any) -> Tensor:
+    return call(function, *args, **options | {"sparse": False})
 
 
 def _embedding(call: Call, input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any) -> Tensor:
     """vmap shields only the first lane's padding row from the gradient."""
     if options.get("scale_grad_by_freq"):
         raise VmflError("it would count an embedding's tokens over all lanes")
-    vectors = call(F.embedding, input, weight, **options | {"sparse": False})
+    vectors = _dense(F.embedding, call, input, weight, **options)
     if padding_idx is None:
         return vectors
     return torch.where((input == padding_idx % len(weight))[..., None], vectors.detach(), vectors)
 
 
-def _bag(call: Call, input: Tensor, weight: Tensor, mode: str, sparse: bool, **options: Any) -> Tensor:
+def _bag(call: Call, input: Tensor, weight: Tensor, mode: str, **options: Any) -> Tensor:
     """Whole rows of tokens are looked up and then summed. vmap loops over the lanes for any other bags."""
     unusual = any(options[name] is not None for name in ("max_norm", "per_sample_weights", "padding_idx"))
     if unusual or options["scale_grad_by_freq"] or input.dim() != 2 or mode == "max":
-        return call(F.embedding_bag, input, weight, mode=mode, **options)
+        return _dense(F.embedding_bag, call, input, weight, mode=mode, **options)
     vectors = call(F.embedding, input, weight)
     return vectors.sum(1) if mode == "sum" else vectors.mean(1)
 

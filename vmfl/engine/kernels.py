@@ -11,9 +11,6 @@ from torch import Tensor
 
 from vmfl.engine.trace import Trace, aten
 
-# A convolution's arguments after its tensors: stride, padding, dilation, transposed, output padding, groups.
-Geometry = tuple[list[int], list[int], list[int], bool, list[int], int]
-
 
 def has_onednn(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.dtype == torch.float32 and torch.backends.mkldnn.is_available()

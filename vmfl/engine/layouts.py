@@ -12,22 +12,28 @@ from torch import Tensor
 from vmfl.engine.trace import Observer, aten
 
 
-class AlikeLayouts(Observer):
-    """For the backward pass of images, and of any batch of one sample."""
+class SoundBatchNorm(Observer):
+    """PyTorch's gradient for one channels-last sample can be wrong, and instance norm makes any batch one sample."""
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is aten.native_batch_norm_backward.default and len(args[0]) == 1:
+            args = args[0].contiguous(), args[1].contiguous(), *args[2:]
+        return function(*args, **(kwargs or {}))
+
+
+class AlikeLayouts(SoundBatchNorm):
+    """For the backward pass of images."""
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         pair, schema = [arg for arg in args[:2] if isinstance(arg, Tensor) and arg.is_cpu], function._schema
         if function is aten.div.Scalar and pair and 0 in args[0].stride():  # a mean's gradient stays a broadcast
             distinct = args[0][tuple(slice(None if stride else 1) for stride in args[0].stride())]
             return function(distinct, args[1]).expand(args[0].shape)
-        if function is aten.native_batch_norm_backward.default and len(args[0]) == 1:
-            # Its gradient of one channels-last sample can be wrong, and instance norm makes any batch one sample.
-            args = args[0].contiguous(), args[1].contiguous(), *args[2:]
-        elif len(pair) == 2 and pair[0].dim() == pair[1].dim() > 2 and not schema.is_mutable:
+        if len(pair) == 2 and pair[0].dim() == pair[1].dim() > 2 and not schema.is_mutable:
             elementwise = torch.Tag.pointwise in function.tags and pair[0].shape == pair[1].shape
             if elementwise or schema.name.endswith("_backward"):  # which takes a gradient, then an activation
                 args = *_alike(args[0], args[1], either=elementwise), *args[2:]
-        return function(*args, **(kwargs or {}))
+        return super().__torch_dispatch__(function, types, args, kwargs)
 
 
 def _alike(first: Tensor, second: Tensor, either: bool) -> tuple[Tensor, Tensor]:

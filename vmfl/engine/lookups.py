@@ -24,5 +24,7 @@ def sparse_updates(trace: Trace) -> None:
 def add_rows(target: Tensor, grad: Tensor, indices: Tensor, scale: Tensor, padding: int) -> Tensor:
     """`indices` count through the lanes' tables, laid end to end. A replay calls this, in TorchScript."""
     rows = indices.flatten().long()
-    scales = scale.flatten()[rows // target.size(1)] * (rows != padding)
-    return target.flatten(0, 1).index_add_(0, rows, grad.reshape(len(rows), -1) * scales[:, None])
+    steps = grad.reshape(len(rows), -1) * scale.view(-1, 1)[rows // target.size(1)]
+    if padding >= 0:
+        steps.masked_fill_((rows == padding)[:, None], 0)
+    return target.flatten(0, 1).index_add_(0, rows, steps)

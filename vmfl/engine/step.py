@@ -18,7 +18,7 @@ from vmfl.engine.batching import batchable
 from vmfl.engine.dense import Factors, Tap, factored
 from vmfl.engine.images import channels_first, channels_last, relu_after_pooling
 from vmfl.engine.intercept import Intercept, Rule
-from vmfl.engine.layouts import AlikeLayouts
+from vmfl.engine.layouts import AlikeLayouts, SoundBatchNorm
 from vmfl.engine.losses import Loss
 from vmfl.engine.model import Model
 from vmfl.engine.noise import keyed_noise
@@ -56,7 +56,7 @@ def forward(
 ) -> Any:
     """One lane's outputs."""
     rules = list(first)
-    if form.noisy or form.stacked:
+    if form.noisy or form.stacked or form.dense:
         rules += [batchable(form.stacked), keyed_noise(key)]
     if form.bf16:
         rules.append(BF16)
@@ -130,7 +130,7 @@ class Step:
             # The factors first, since a layer's inputs may be a view of a parameter, which is updated in place.
             sources: list[Any] = [*(tap.outputs for tap in taps.values()), *params.values()]
             losses.register_hook(lambda _: share)  # as `grad_outputs` would, whose checks are slow to import
-            with AlikeLayouts() if form.images or len(x) == lanes else nullcontext():
+            with AlikeLayouts() if form.images else SoundBatchNorm() if len(x) == lanes else nullcontext():
                 found = torch.autograd.grad(losses.sum(), sources, allow_unused=True)
 
         grads: dict[str, Gradient] = {}

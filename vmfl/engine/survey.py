@@ -3,7 +3,7 @@
 import random
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from vmfl.data.feed import Feed
 from vmfl.engine.batching import batchable
-from vmfl.engine.intercept import Call, Intercept, Rule
+from vmfl.engine.intercept import Intercept, Rule
 from vmfl.engine.losses import Loss
 from vmfl.engine.model import Model, fixed_tensors
 from vmfl.engine.noise import keyed_noise
@@ -90,9 +90,9 @@ def _survey(model: Model, loss: Loss, feed: Feed) -> Traits:
     def fresh() -> dict[str, Tensor]:
         return {name: tensor.clone() for name, tensor in model.tensors(weights).items()}
 
-    def results(*rows: int, key: Tensor = key, tensors: Tensors | None = None, rule: Rule | None = None) -> Tensor:
+    def results(*rows: int, key: Tensor = key) -> Tensor:
         """The outputs and the loss of the first two samples of this batch."""
-        outputs = forward(model, solo, tensors or fresh(), x[list(rows)], key, rule or {})
+        outputs = forward(model, solo, fresh(), x[list(rows)], key)
         shown = [leaf[:2].flatten().float() for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor) and leaf.dim()]
         return torch.cat([*shown, loss(outputs, y[list(rows)])[:2]])
 
@@ -146,13 +146,6 @@ def _survey(model: Model, loss: Loss, feed: Feed) -> Traits:
             obstacle = _explain(error)
             model.reset()
     noisy = not torch.equal(results(*range(_ROWS), key=key + 1), whole)
-    spoilt = fresh()
-    relu_in_place = not (
-        uses.convolves
-        and not obstacle
-        and torch.equal(results(*range(_ROWS), tensors=spoilt, rule={F.relu: _spoiling_relu}), whole)
-        and not any(tensor.sum().isnan() for tensor in spoilt.values())
-    )
     dense = {name: rows for name, rows in uses.linear.items() if uses.count[name] == 1 and name in model.params}
     if not all(leaf is None or isinstance(leaf, (Tensor, int, float, str)) for leaf in returned):
         dense = {}  # the loss may find weights or samples in there
@@ -166,18 +159,24 @@ def _survey(model: Model, loss: Loss, feed: Feed) -> Traits:
         dense=dense,
         inlet=Inlet(uses.inlet, x.shape[1:]) if uses.inlet in dense and memory.readers == 1 else None,
         convolves=uses.convolves,
-        relu_in_place=relu_in_place,
+        relu_in_place=not (uses.convolves and not obstacle and _same_without_overwriting(model, fresh, x, key)),
         lstm_work=uses.lstm_work // _ROWS,
         activation_bytes=memory.bytes // _ROWS,
     )
 
 
-def _spoiling_relu(call: Call, input: Tensor, inplace: bool = False) -> Tensor:
-    """Whatever reads an overwritten input gets NaN."""
-    output = call(F.relu, input)
-    if inplace:
-        input.fill_(torch.nan)
-    return output
+def _same_without_overwriting(model: Model, fresh: Callable[[], Tensors], x: Tensor, key: Tensor) -> bool:
+    """Whether outputs and buffers stay as they are if no ReLU works in place."""
+
+    def results(*rules: Rule) -> list[Any]:
+        tensors = fresh()
+        return tree_leaves([forward(model, Form(stacked=False), tensors, x.clone(), key, *rules), tensors])
+
+    try:
+        found = results({F.relu: lambda call, input, inplace=False: call(F.relu, input)})
+        return all(one is other or torch.equal(one, other) for one, other in zip(found, results(), strict=True))
+    except Exception:  # it counts on what the ReLU writes, or returns more than tensors
+        return False
 
 
 def _explain(error: Exception) -> str:

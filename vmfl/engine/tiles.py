@@ -11,9 +11,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from vmfl.engine import winograd
-from vmfl.engine.kernels import Geometry
 from vmfl.engine.trace import Op, Trace, aten
-from vmfl.engine.winograd import Tables, from_points, gradients, to_points
+from vmfl.engine.winograd import Geometry, Tables, from_points, gradients, to_points
 
 Ints = list[int]
 Window = tuple[Ints, Ints, Ints, Ints, bool]  # the pooling's size, stride, padding, dilation and ceil mode

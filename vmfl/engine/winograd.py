@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vmfl.engine.kernels import Geometry
 from vmfl.engine.trace import aten
 
 _ROWS = 4
 _POINTS = np.array([0, 1, -1, 2, -2, 0.5, -0.5])  # and infinity
 _PIXELS = 2**13  # that the tables cover, in whole samples
 
+# A convolution's arguments after its tensors: stride, padding, dilation, transposed, output padding, groups.
+Geometry = tuple[list[int], list[int], list[int], bool, list[int], int]
 # A sparse map from pixels to pixels, as `embedding_bag` takes it: indices, offsets and weights, each [samples, ...].
 Map = tuple[Tensor, Tensor, Tensor]
 Tables = tuple[Tensor, Map, Map, Map]  # from kernels, inputs and outputs to points, and from points back to inputs
