@@ -158,6 +158,22 @@ def test_the_padding_row_takes_no_gradient_even_if_that_is_nan(sparse, caplog):
     assert not caplog.records
 
 
+def test_the_first_step_may_differ_as_much_as_rounding_makes_it(caplog):
+    from torchvision.models import shufflenet_v2_x0_5
+
+    lanes = make_lanes([32], 32)
+    run(make_trainer(*zoo.case(lambda: shufflenet_v2_x0_5(num_classes=3), (3, 32, 32), 64), lanes, 32), lanes)
+    assert not caplog.records
+
+
+def test_a_wrong_fast_step_is_dropped(caplog, monkeypatch):
+    monkeypatch.setattr(
+        "vmfl.engine.step.Factors.__new__", lambda cls, *pair: tuple.__new__(cls, (pair[0] * 1.05, pair[1]))
+    )
+    assert_matches_plain_loop(*zoo.case(zoo.mlp, zoo.VECTOR, 30), make_lanes([9, 21], 4, momentum=0.5), 4)
+    assert "its first step differs" in caplog.text
+
+
 def test_resnet18(caplog):
     from torchvision.models import resnet18
 

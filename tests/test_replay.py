@@ -45,6 +45,7 @@ def test_one_replay_serves_every_size(lanes, rows):
     ("step", "reason"),
     [
         (lambda x: x * x.sum().item(), "reads a tensor's value"),
+        (lambda x: x * torch.zeros(4).copy_(x[0])[:2].sum().item(), "reads a tensor's value"),
         (lambda x: x[: len(x) - 1], "from the batch size"),
         (lambda x: torch.stack(list(x)), "operations change"),
         (lambda x: x * torch.tensor(x.tolist()[0]), "keeps a tensor"),

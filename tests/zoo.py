@@ -119,6 +119,20 @@ class Transformer(nn.Module):
         return self.head(self.layer(self.embedding(tokens), self.mask, padding).mean(1))
 
 
+class Causal(nn.Module):
+    """The encoder reads its mask, to see whether it is causal."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(11, 8), nn.Linear(8, 3)
+        layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 1, enable_nested_tensor=False)
+
+    def forward(self, tokens):
+        mask = nn.Transformer.generate_square_subsequent_mask(6, tokens.device)
+        return self.head(self.encoder(self.embedding(tokens), mask).mean(1))
+
+
 class BatchCentred(nn.Module):
     """Mixes the samples of a batch without any buffer to show for it, and keeps an average by assignment."""
 
@@ -159,6 +173,7 @@ BATCHABLE = {
     "deep_rnn": (lambda: Recurrent(nn.RNN, num_layers=2, bidirectional=True, bias=False), 3),
     "gru": (lambda: Recurrent(nn.GRU), TOKENS),
     "transformer": (Transformer, TOKENS),
+    "causal": (Causal, TOKENS),
     "batch_centred": (BatchCentred, VECTOR),
     "assigned_buffer": (lambda: BatchCentred(track=True), VECTOR),
 }

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from vmfl.data.arrays import Arrays
 from vmfl.data.feed import Feed
 from vmfl.engine.evaluate import Evaluator, Metric
 from vmfl.engine.images import channels_first
-from vmfl.engine.losses import LOSSES, Loss, accuracy
+from vmfl.engine.losses import LOSSES, Loss, accuracy, classes_second, threshold
 from vmfl.engine.model import Model, clone, constants, fixed_tensors
 from vmfl.engine.optimizers import Optimizer
 from vmfl.engine.survey import flops_per_sample, private_generators, seed_generators
@@ -36,10 +37,14 @@ class Workload:
         self.normalize = _normalization(task, arrays)
         if task.augment and not arrays.is_image:
             raise VmflError("augment needs uint8 images")
+        if task.augment and task.augment.moves and arrays.x_train.shape[1:3] in pairwise(arrays.y_train.shape[1:]):
+            raise VmflError(
+                "augment would move the images but not their targets, which are images too: use only jitter"
+            )
         self.sample = Feed(arrays.x_train[:_TRIED], arrays.y_train[:_TRIED], CPU, normalize=self.normalize).example(
             _TRIED
         )
-        self.loss = LOSSES[task.loss] if task.loss in LOSSES else Loss(_callable(task.loss, device), False)
+        self._loss = LOSSES[task.loss] if task.loss in LOSSES else Loss(_callable(task.loss, device), False)
 
     @cached_property
     def key(self) -> tuple:
@@ -94,22 +99,35 @@ class Workload:
         """Whether the loss gives a value for each sample, and not one for the batch."""
         return self.loss.builtin or bool(_callable(self.task.loss, CPU)(self._tried, self.sample[1]).dim())
 
+    def _scores_classes(self, axis: int) -> bool:
+        """Whether the outputs have the labels' shape, and a score for each class along `axis`."""
+        outputs, y, classes = self._tried, self.sample[1], self.arrays.classes
+        if not (classes and isinstance(outputs, Tensor) and outputs.dim() == y.dim() + 1):
+            return False
+        return outputs.movedim(axis, -1).shape[:-1] == y.shape and outputs.shape[axis] >= len(classes)
+
+    @cached_property
+    def loss(self) -> Loss:
+        second = self._loss.builtin and self._scores_classes(1) and not self._scores_classes(-1)
+        return Loss(classes_second(self._loss.function), True) if second else self._loss
+
     @cached_property
     def metrics(self) -> dict[str, Metric]:
         """What is evaluated. Finding that out also shows whether the model fits the data."""
         outputs, y, classes = self._tried, self.sample[1], self.arrays.classes
-        shape = tuple(outputs.shape) if isinstance(outputs, Tensor) else None
-        wanted = (*y.shape, len(classes)) if classes else tuple(y.shape)
-        scores = bool(classes and shape and shape[:-1] == wanted[:-1] and shape[-1] >= wanted[-1])
-        one_each = shape is not None and outputs.numel() == y.numel()
-        if self.loss.builtin and not (scores if classes else one_each):
-            found = f"shape {shape}" if shape is not None else f"a {type(outputs).__name__}"
-            raise VmflError(
-                f"the model does not fit the data: {_TRIED} samples give {found}, and the labels need {wanted}"
-            )
+        one_each = isinstance(outputs, Tensor) and _pairs_up(outputs, y)
         metrics: dict[str, Metric] = {"loss": self.loss}
-        if scores or (one_each and classes and len(classes) == 2):
-            metrics["accuracy"] = accuracy
+        if self._scores_classes(-1) or self._scores_classes(1):
+            metrics["accuracy"] = accuracy if self._scores_classes(-1) else classes_second(accuracy)
+        elif self.loss.builtin and (classes or not one_each):
+            found = f"shape {tuple(outputs.shape)}" if isinstance(outputs, Tensor) else f"a {type(outputs).__name__}"
+            wanted = (*y.shape, len(classes)) if classes else tuple(y.shape)
+            raise VmflError(
+                f"the model does not fit the data: {_TRIED} samples give {found}, and the labels need {wanted} "
+                "or a loss of your own"
+            )
+        elif one_each and classes and len(classes) == 2:
+            metrics["accuracy"] = partial(accuracy, threshold=threshold(_callable(self.task.loss, CPU), outputs, y))
         metrics |= {name: _callable(metric, self.device) for name, metric in self.task.metrics.items()}
         return metrics
 
@@ -183,6 +201,12 @@ class Workload:
             first = next((tuple(p.shape) for p in module.parameters() if not nn.parameter.is_lazy(p)), None)
             shapes = f"a sample is {x.dtype} of shape {tuple(x.shape[1:])}, and its first weight has shape {first}"
             raise VmflError(f"the model does not fit the data: {shapes} ({brief(error)})") from error
+
+
+def _pairs_up(outputs: Tensor, targets: Tensor) -> bool:
+    """Whether they match number for number. A flat one can, but channels-first and channels-last images do not."""
+    axes = [[size for size in tensor.shape[1:] if size > 1] for tensor in (outputs, targets)]
+    return outputs.numel() == targets.numel() and (axes[0] == axes[1] or min(map(len, axes)) < 2)
 
 
 def _callable(given: Any, device: torch.device) -> Any:

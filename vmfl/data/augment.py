@@ -27,10 +27,14 @@ class Augment(Settings):
     scale: float = Field(0, ge=0, lt=1)
     jitter: float = Field(0, ge=0, le=1)  # brightness, then contrast, then saturation
 
+    @property
+    def moves(self) -> bool:
+        return bool(self.flip or self.shift or self.rotate or self.shear or self.scale)
+
     def __call__(self, images: Tensor, sample_keys: Tensor) -> Tensor:
         """`images` is [batch, height, width, channels], from 0 to 255."""
         draws = keys.uniform(sample_keys, torch.arange(9, device=images.device)[:, None]).float() * 2 - 1
-        if self.flip or self.shift or self.rotate or self.shear or self.scale:
+        if self.moves:
             images = self._warp(images, *draws[:6])
         return self._recolour(images, *(1 + self.jitter * draws[6:, :, None, None])) if self.jitter else images
 

@@ -2,21 +2,21 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from vmfl.data.feed import Feed, upload
-from vmfl.engine.losses import sample_means
+from vmfl.engine.losses import as_expected, sample_means
 from vmfl.engine.model import Model, Weights
 from vmfl.engine.replay import replay
 from vmfl.engine.step import Form, Tensors, forward
-from vmfl.engine.survey import Traits, seed_generators
+from vmfl.engine.survey import Traits, private_generators, seed_generators
 from vmfl.engine.workers import Job, Workers
 
 Metric = Callable[[Any, Tensor], Tensor]
@@ -32,7 +32,7 @@ class Evaluator:
         self.rows = max(32, room // (traits.activation_bytes + feed.sample_bytes))
         self._key = torch.zeros((), dtype=torch.int64, device=model.device)
         self._form = Form(stacked=False, noisy=traits.noisy, bf16=bf16)
-        self._replay = None
+        self._replay, self._joins = None, cache(partial(self._outputs_join, feed))
         if fast and not traits.obstacle:
             with suppress(Exception):  # the module itself gives the same numbers, only more slowly
                 self._replay = self._trace(feed)
@@ -48,8 +48,10 @@ class Evaluator:
     ) -> list[dict[str, Tensor]]:
         """For each of `weights`, each metric's value on each sample.
 
-        With `whole`, a metric sees all the outputs at once, and may give one number for them.
+        With `whole`, a metric may give one number, and sees all the outputs at once if they can be joined.
         """
+        by_batch = whole and not self._joins()
+        whole &= not by_batch
         # A model that uses a batch's statistics must not get batches of one class, as a sorted split would give it.
         order = np.arange(len(samples)) if self.traits.paddable else np.random.default_rng(0).permutation(len(samples))
         rows = upload(samples[order].astype(np.int64, copy=False), feed.store)
@@ -57,7 +59,7 @@ class Evaluator:
         tensors = [self.model.tensors(one) for one in weights]
 
         def measure(outputs: Any, y: Tensor) -> dict[str, Tensor]:
-            outputs = outputs.float() if isinstance(outputs, Tensor) else outputs
+            outputs = as_expected(outputs)
             values = {name: torch.as_tensor(metric(outputs, y)).float() for name, metric in metrics.items()}
             return {name: sample_means(value, len(y)) if value.dim() else value for name, value in values.items()}
 
@@ -73,6 +75,7 @@ class Evaluator:
         count = -(-len(samples) // self.rows)
         edges = [len(samples) * batch // count for batch in range(count + 1)]
         size = _BATCHES_A_JOB if self.traits.seeded else min(_BATCHES_A_JOB, -(-count // workers.count))
+        size = 1 if by_batch else size
         parts: list[list[Any]] = []
         works = (partial(work, edges[first : first + size + 1]) for first in range(0, count, size))
         workers.run([Job(0, one, parts.append, self, self.traits.seeded) for one in works])
@@ -94,6 +97,23 @@ class Evaluator:
 
     def _forward(self, form: Form, tensors: Tensors, x: Tensor) -> Any:
         return forward(self.model, form, tensors, x, self._key, training=False)
+
+    @torch.no_grad()
+    def _outputs_join(self, feed: Feed) -> bool:
+        """Whether the outputs of several batches, end to end, are those of one. With time first, they are not."""
+        tensors, (x, _) = self.model.tensors(self.model.weights_of(self.model.module)), feed.example(5)
+        with private_generators(feed.device):
+            leaves = [tree_leaves(self._forward(self._form, tensors, part)) for part in (x[:2], x[2:], x)]
+
+        def joins(first: Any, second: Any, both: Any) -> bool:
+            if not isinstance(both, Tensor):
+                return both is None or isinstance(both, (int, float, str))
+            if both.dim() == 0 or (len(first), len(second)) == (2, 3):
+                return first.shape[1:] == second.shape[1:]
+            fits = first.shape[1:] == second.shape[1:] and len(first) + len(second) == len(both)
+            return fits and torch.allclose(torch.cat([first, second]).float(), both.float(), 0.02, 1e-4)
+
+        return len(set(map(len, leaves))) == 1 and all(map(joins, *leaves))
 
     @torch.no_grad()
     def _trace(self, feed: Feed) -> Callable[..., Callable[..., Tensor]] | None:

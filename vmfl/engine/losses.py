@@ -7,6 +7,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from vmfl.errors import VmflError
 
 
 @dataclass(frozen=True)
@@ -16,8 +19,15 @@ class Loss:
 
     def __call__(self, outputs: Any, targets: Tensor) -> Tensor:
         """[batch]. A user's loss may give one number for the batch, which then stands for each of its samples."""
-        values = self.function(outputs.float() if isinstance(outputs, Tensor) else outputs, targets)
+        if self.builtin and not isinstance(outputs, Tensor):
+            raise VmflError(f"in training the model returns a {type(outputs).__name__}, which needs a loss of your own")
+        values = self.function(as_expected(outputs), targets).float()
         return values.expand(len(targets)) if values.dim() == 0 else sample_means(values, len(targets))
+
+
+def as_expected(outputs: Any) -> Any:
+    """Whatever precision and layout the engine ran in, a loss or a metric gets those of the module itself."""
+    return tree_map_only(Tensor, lambda one: (one.float() if one.is_floating_point() else one).contiguous(), outputs)
 
 
 def sample_means(values: Tensor, samples: int) -> Tensor:
@@ -41,9 +51,23 @@ def cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
     return _over_labels(values, targets)
 
 
-def accuracy(outputs: Tensor, targets: Tensor) -> Tensor:
-    if outputs.numel() == targets.numel():  # one logit for two classes
-        correct = (outputs.reshape(targets.shape) > 0) == targets
+def classes_second(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+    """For outputs [batch, classes, ...], as PyTorch's own losses take them."""
+    return lambda outputs, targets: function(outputs.movedim(1, -1), targets)
+
+
+def threshold(loss: Callable[[Tensor, Tensor], Tensor], outputs: Tensor, targets: Tensor) -> float:
+    """Where one output parts two classes. It is a logit if its loss rewards going below 0, and else a probability."""
+    try:
+        below, zero = (loss(torch.full_like(outputs, value), 0 * targets).mean() for value in (-0.5, 0))
+    except (RuntimeError, ValueError, AssertionError):
+        return 0.5
+    return 0 if 0 <= below < zero else 0.5
+
+
+def accuracy(outputs: Tensor, targets: Tensor, threshold: float = 0) -> Tensor:
+    if outputs.numel() == targets.numel():  # one output for two classes
+        correct = (outputs.reshape(targets.shape) > threshold) == targets
     else:
         correct = outputs.argmax(-1) == targets
     return correct.float() if targets.dim() == 1 else _over_labels(correct, targets)

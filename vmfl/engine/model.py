@@ -75,6 +75,8 @@ class Model:
             for child in self._threads.module.modules():
                 if isinstance(child, nn.RNNBase):  # on a GPU it would move the lanes' weights to its own buffer
                     vars(child)["flatten_parameters"] = lambda: None
+                    # and it would refuse bf16 inputs before its weights are lowered to match
+                    vars(child)["check_input"] = lambda x, sizes, check=child.check_input: check(x.float(), sizes)
         return self._threads.module
 
     def reset(self) -> None:

@@ -17,6 +17,7 @@ _LOWERED = (
     *(F.layer_norm, F.rms_norm, F.prelu, F.scaled_dot_product_attention),
     *(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu, torch.lstm_cell, torch.gru_cell),
 )
+_KEPT = F.batch_norm, F.group_norm, F.instance_norm, F.local_response_norm, F.avg_pool3d, F.adaptive_avg_pool3d
 
 
 def _lowered(function: Call, call: Call, *args: Any, **kwargs: Any) -> Any:
@@ -38,6 +39,6 @@ def _convolution(function: Call, call: Call, input: Tensor, weight: Tensor, *arg
 
 BF16: Rule = (
     {function: partial(_lowered, function) for function in _LOWERED}
-    | {function: partial(_kept, function) for function in (F.batch_norm, F.group_norm, F.instance_norm)}
+    | {function: partial(_kept, function) for function in _KEPT}
     | {function: partial(_convolution, function) for function in (F.conv1d, F.conv2d)}
 )

@@ -54,6 +54,7 @@ class Trace:
     constants: list[Value] = field(default_factory=list)
     result: Value = Value(-1)
     _values: dict[tuple, Value] = field(default_factory=dict)
+    _varying: set[int] = field(default_factory=set)  # the memory that follows from the inputs
     _reshaped_from: dict[Value, Value] = field(default_factory=dict)
 
     def memory(self, value: Value) -> int:
@@ -81,8 +82,9 @@ class Trace:
             function = getattr(aten, function.overloadpacket.__name__[:-1])
         unpack = isinstance(result, (tuple, list))
         results = list(result) if unpack else [result]
+        varies = any(self.memory(v) in self._varying for v in tree_leaves((args, kwargs)) if isinstance(v, Value))
         if not all(item is None or isinstance(item, Tensor) for item in results):
-            if schema.name == "aten::is_same_size":
+            if schema.name == "aten::is_same_size" or not varies:  # such as whether a fixed mask is causal
                 return
             raise Untraceable(f"it reads a tensor's value ({function})")
         given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
@@ -96,6 +98,8 @@ class Trace:
         outputs = tuple(
             None if item is None or _identity(item) in self._values else self._add(item) for item in results
         )
+        if varies:
+            self._varying.update(self.memory(value) for value in (*writes, *outputs) if value)
         if function in RESHAPES and outputs[0] is not None:
             self._reshaped_from[outputs[0]] = source = self._reshaped_from.get(args[0], args[0])
             args = source, list(result.shape)
@@ -119,6 +123,7 @@ def record(call: Callable[[], Tensor], inputs: Sequence[Tensor]) -> Trace:
     """Run `call`, and keep the operations that its result and its in-place writes depend on."""
     trace = Trace()
     trace.inputs = [trace._add(tensor) for tensor in inputs]
+    trace._varying.update(map(trace.memory, trace.inputs))
     with _Recorder(trace):
         result = call()
     trace.result = trace.find(result)

@@ -64,6 +64,8 @@ class Trainer:
     ) -> None:
         self.name, self.model, self.largest_client = name, model, largest_client
         self.traits = traits = survey(model, loss, feed)
+        if batch_size < traits.fewest_rows:
+            raise VmflError("the model cannot train on a batch of one sample: raise local.batch_size")
         eager = Form(stacked=False, noisy=traits.noisy, bf16=bf16)
         tuned = replace(traits.for_images(eager), dense=tuple(traits.dense))
         self._program = lambda form: Program(Step(model, loss, optimizer, form), traits, feed, batch_size)

@@ -2,12 +2,13 @@
 
 import time
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vmfl.engine.chunk import HYPER, Program
+from vmfl.engine.chunk import HYPER, Outcome, Program
 from vmfl.engine.replay import replay
 from vmfl.engine.schedule import Lanes
 from vmfl.engine.step import Tensors
@@ -83,16 +84,28 @@ def check(program: Program, plain: Program, largest_client: int, repeats: int = 
     tolerance = 0.25 if form.bf16 else 0.1 if program.feed.device.type == "cuda" else 0.01  # TF32 has 10 bits
     rows = min(program.batch_size, 32 if form.inlet else largest_client)  # a span grows with the square of them
     lanes = trial_lanes(1 + form.stacked, max(2, rows), len(program.feed))
-    alone = [plain(weights, lanes.take(np.array([lane]))) for lane in range(len(lanes))]
+
+    @cache
+    def alone(lane: int, shake: float) -> Outcome:
+        names = plain.step.model.params if shake else ()
+        shaken = {name: weights[name] * (1 + shake * weights[name].mul(1e4).sin()) for name in names}
+        return plain(weights | shaken, lanes.take(np.array([lane])))
+
+    def sums(count: int, shake: float = 0) -> Tensors:
+        return {name: torch.stack([alone(i, shake).sums[name] for i in range(count)]).sum(0) for name in weights}
+
+    def norms(one: Tensors, other: Tensors | None = None) -> Tensor:
+        return torch.stack([(one[name] - other[name] if other else one[name]).norm().float() for name in weights])
+
     for count in range(len(lanes), 0, -1):
         for _ in range(repeats):
             found = program(weights, lanes.take(np.arange(count)))
-        expected = {name: torch.stack([one.sums[name] for one in alone[:count]]).sum(0) for name in found.sums}
-        sizes = torch.stack([total.norm().float() for total in expected.values()])
-        errors = torch.stack([(found.sums[name] - total).norm().float() for name, total in expected.items()])
-        losses = torch.cat([one.lanes for one in alone[:count]])
-        same_losses = found.lanes.allclose(losses, tolerance / 10, equal_nan=True)
-        if not (same_losses and (errors <= tolerance * (sizes + sizes.norm() / 20)).all()):
+        expected, losses = sums(count), torch.cat([alone(i, 0).lanes for i in range(count)])
+        sizes = norms(expected)
+        excess = norms(found.sums, expected) - tolerance * (sizes + sizes.norm() / 20)
+        if (excess > 0).any():  # in a deep model, rounding alone can flip enough ReLUs for that
+            excess -= 4 * norms(sums(count, 2**-19), expected)
+        if not (found.lanes.allclose(losses, tolerance / 10, equal_nan=True) and (excess <= 0).all()):
             raise Untraceable("its first step differs from the module's own")
 
 
