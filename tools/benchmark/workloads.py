@@ -57,7 +57,7 @@ WORKLOADS = {
         Workload("transformer", "fashion_mnist", 16, 16, 1, 32, 0.8, 0.05, 7, samples=3200),
         Workload("gru", "mnist", 400, 12, 1, 12, 0.4, 0.2, 7),
         Workload("lstm", "fashion_mnist", 300, 10, 1, 10, 0.7, 0.1, 7),
-        Workload("resnet8", "cifar10", 400, 12, 1, 24, 0.5, 0.03, 6),
+        Workload("resnet8", "cifar10", 400, 12, 1, 24, 0.5, 0.01, 8),
     )
 }
 

@@ -42,13 +42,13 @@ class Traits:
     fewest_rows: int  # in a batch that it can train on
     dense: dict[str, int]  # the weights that one linear layer alone uses, and that layer's rows for each sample
     inlet: Inlet | None
-    convolves: bool
     relu_in_place: bool  # it may count on a ReLU's having overwritten its input
-    lstm_work: int  # the multiplications in its LSTMs, for each sample
+    conv_work: int  # the multiplications in its convolutions, for each sample
+    lstm_work: int  # and in its LSTMs
     activation_bytes: int  # that the forward pass makes for each sample
 
     def for_images(self, form: Form) -> Form:
-        return replace(form, images=self.convolves, relu_in_place=self.relu_in_place)
+        return replace(form, images=bool(self.conv_work), relu_in_place=self.relu_in_place)
 
 
 @contextmanager
@@ -158,8 +158,8 @@ def _survey(model: Model, loss: Loss, feed: Feed) -> Traits:
         fewest_rows=fewest_rows,
         dense=dense,
         inlet=Inlet(uses.inlet, x.shape[1:]) if uses.inlet in dense and memory.readers == 1 else None,
-        convolves=uses.convolves,
-        relu_in_place=not (uses.convolves and not obstacle and _same_without_overwriting(model, fresh, x, key)),
+        relu_in_place=not (uses.conv_work and not obstacle and _same_without_overwriting(model, fresh, x, key)),
+        conv_work=uses.conv_work // _ROWS,
         lstm_work=uses.lstm_work // _ROWS,
         activation_bytes=memory.bytes // _ROWS,
     )
@@ -217,7 +217,7 @@ class _Uses(Intercept):
         self.names = {id(tensor): name for name, tensor in tensors.items()}
         self.count: Counter[str] = Counter()
         self.linear: dict[str, int] = {}
-        self.convolves, self.lstm_work = False, 0
+        self.conv_work = self.lstm_work = 0
         self.flat, self.inlet = x.view(len(x), -1), ""
 
     def read(self, values: Any) -> None:
@@ -226,7 +226,6 @@ class _Uses(Intercept):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not F.multi_head_attention_forward and func not in _LAYER_SHAPES:
             self.read((args, kwargs))
-            self.convolves |= func in (F.conv1d, F.conv2d)
             if func is torch.lstm and isinstance(args[3], bool):
                 self.lstm_work += args[0].shape[:-1].numel() * sum(weight.numel() for weight in args[2])
             if (
@@ -242,7 +241,10 @@ class _Uses(Intercept):
                 alike = (args[0].shape, args[0].layout) == (self.flat.shape, self.flat.layout)
                 if alike and args[0].is_set_to(self.flat):
                     self.inlet = self.names[id(args[1])]
-        return super().__torch_function__(func, types, args, kwargs)
+        result = super().__torch_function__(func, types, args, kwargs)
+        if func in (F.conv1d, F.conv2d):
+            self.conv_work += result.numel() * (args[1] if args[1:] else kwargs["weight"]).shape[1:].numel()
+        return result
 
 
 class _Memory(Observer):

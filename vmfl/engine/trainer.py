@@ -80,7 +80,7 @@ class Trainer:
         self._tuned = replace(tuned, stacked=width > 1)
         self._programs: dict[Form, Program] = {}
         self.execution = Execution(width, fast, bool(unfold))
-        if fast and unfold is None and traits.convolves and model.device.type == "cuda":
+        if fast and unfold is None and traits.conv_work and model.device.type == "cuda":
             self.execution = replace(self.execution, unfold=self._seconds(True) < self._seconds(False))
 
     def jobs(self, request: Request, workers: int) -> tuple[list[Job], Callable[[], Trained]]:

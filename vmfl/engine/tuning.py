@@ -39,10 +39,12 @@ def fitting_width(program: Program, largest_client: int, most_lanes: int) -> int
             torch.cuda.mem_get_info(model.device)[0] // 4 // (weights * (4 + len(optimizer.slots)) + 6 * activations)
         )
         return max(1, min(1 << max(width.bit_length() - 1, 0), most_lanes, MOST_LANES["cuda"]))
-    # A loop over lanes cannot be traced, and one lane's fused LSTM kernel beats the unrolled steps of many.
-    if traits.loops or rows * traits.lstm_work > 3_000_000:
+    # A loop over lanes cannot be traced. One lane's fused LSTM kernel beats the unrolled steps of many, and its large
+    # convolutions beat grouped ones, unless the lanes would share weights.
+    shared = shareable(program, largest_client)
+    if traits.loops or rows * traits.lstm_work > 3_000_000 or (rows * traits.conv_work > 40_000_000 and not shared):
         return 1
-    for name in shareable(program, largest_client):
+    for name in shared:
         weights += 4 * (largest_client * traits.dense[name] * sum(model.params[name]) - model.params[name].numel())
     width = CACHE_BYTES // (weights * (1 + len(optimizer.slots)) + activations)
     width = min(width, max(3, CACHE_BYTES // (2 * activations)))  # a few large lanes already outweigh a step's overhead
