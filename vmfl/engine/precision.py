@@ -15,7 +15,8 @@ _LOWERED = (
     *(torch.matmul, torch.mm, torch.bmm, torch.addmm, torch.baddbmm, torch.einsum),
     *(Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm),
     *(F.layer_norm, F.rms_norm, F.prelu, F.scaled_dot_product_attention),
-    *(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu, torch.lstm_cell, torch.gru_cell),
+    *(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu),
+    *(torch.lstm_cell, torch.gru_cell, torch.rnn_tanh_cell, torch.rnn_relu_cell),
 )
 _KEPT = F.batch_norm, F.group_norm, F.instance_norm, F.local_response_norm, F.avg_pool3d, F.adaptive_avg_pool3d
 

@@ -2,7 +2,6 @@
 
 import random
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,20 +15,18 @@ from torch.func import vmap
 from torch.utils._pytree import tree_leaves
 
 from vmfl.data.feed import Feed
-from vmfl.engine.batching import batchable
-from vmfl.engine.intercept import Intercept, Rule
+from vmfl.engine.intercept import Rule
 from vmfl.engine.losses import Loss
 from vmfl.engine.model import Model, fixed_tensors
-from vmfl.engine.noise import keyed_noise
 from vmfl.engine.span import Inlet
 from vmfl.engine.step import NO_BATCHING_RULE, Form, Tensors, forward
 from vmfl.engine.trace import Observer
+from vmfl.engine.watchers import Memory, Uses
 from vmfl.errors import VmflError, brief
 
 _ROWS = 5
 _CHECKPOINTS = "it checkpoints its activations"
 _PADDINGS = (0, 1), (0, 1, 0, 0, 0), (0, 1, 1)  # batches that must give their first two samples the same results
-_LAYER_SHAPES = {Tensor.size, Tensor.dim, Tensor.shape.__get__, Tensor.dtype.__get__}  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
@@ -100,7 +97,7 @@ def _survey(model: Model, loss: Loss, feed: Feed) -> Traits:
     whole = results(*range(_ROWS))
     tensors, before = fresh(), _hidden_state(model.instance, model.device)
     given = x.clone(memory_format=torch.contiguous_format)
-    with _Memory(given) as memory, _Uses(tensors, given, key) as uses, torch.enable_grad():
+    with Memory(given) as memory, Uses(tensors, given, key) as uses, torch.enable_grad():
         returned = tree_leaves(model(tensors, given, training=True))
     memory.read(returned)
     uses.read(returned)
@@ -207,64 +204,6 @@ def _hidden_state(module: nn.Module, device: torch.device) -> dict[Any, Any]:
     generators = [random.getstate(), numpy[1].tolist(), numpy[2], summary(torch.default_generator), summary(generator)]
     attributes = {(path, name): summary(v) for path, child in module.named_modules() for name, v in vars(child).items()}
     return attributes | {"generators": generators}
-
-
-class _Uses(Intercept):
-    """Counts the calls that each weight takes part in."""
-
-    def __init__(self, tensors: dict[str, Tensor], x: Tensor, key: Tensor) -> None:
-        super().__init__(batchable(False), keyed_noise(key))
-        self.names = {id(tensor): name for name, tensor in tensors.items()}
-        self.count: Counter[str] = Counter()
-        self.linear: dict[str, int] = {}
-        self.conv_work = self.lstm_work = 0
-        self.flat, self.inlet = x.view(len(x), -1), ""
-
-    def read(self, values: Any) -> None:
-        self.count.update(self.names[id(leaf)] for leaf in tree_leaves(values) if id(leaf) in self.names)
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not F.multi_head_attention_forward and func not in _LAYER_SHAPES:
-            self.read((args, kwargs))
-            if func is torch.lstm and isinstance(args[3], bool):
-                self.lstm_work += args[0].shape[:-1].numel() * sum(weight.numel() for weight in args[2])
-            if (
-                func is F.linear
-                and torch.is_grad_enabled()
-                and len(args) > 1
-                and id(args[1]) in self.names
-                and args[1].dim() == 2
-            ):
-                rows, rest = divmod(args[0].shape[:-1].numel(), _ROWS)
-                if not rest:
-                    self.linear[self.names[id(args[1])]] = rows
-                alike = (args[0].shape, args[0].layout) == (self.flat.shape, self.flat.layout)
-                if alike and args[0].is_set_to(self.flat):
-                    self.inlet = self.names[id(args[1])]
-        result = super().__torch_function__(func, types, args, kwargs)
-        if func in (F.conv1d, F.conv2d):
-            self.conv_work += result.numel() * (args[1] if args[1:] else kwargs["weight"]).shape[1:].numel()
-        return result
-
-
-class _Memory(Observer):
-    """Adds up the size of every new tensor, and counts the operations that read or write the samples `x`."""
-
-    def __init__(self, x: Tensor) -> None:
-        super().__init__()
-        self.samples, self.bytes, self.readers = x.untyped_storage()._cdata, 0, 0
-
-    def read(self, values: Any) -> None:
-        tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and leaf.layout == torch.strided]
-        self.readers += sum(tensor.untyped_storage()._cdata == self.samples for tensor in tensors)
-
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
-        if not function.is_view and function is not torch.ops.aten.is_set_to.default:
-            self.read((args, kwargs))
-        if not any(returned.alias_info for returned in function._schema.returns):
-            self.bytes += sum(leaf.nbytes for leaf in tree_leaves(result) if isinstance(leaf, Tensor))
-        return result
 
 
 def flops_per_sample(module: nn.Module, x: Tensor) -> float:
