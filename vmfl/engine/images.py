@@ -180,7 +180,8 @@ def relu_after_pooling(in_place: bool) -> Rule:
     latest: list[Tensor] = []  # the last ReLU's input and output
 
     def relu(call: Call, input: Tensor, inplace: bool = False) -> Tensor:
-        output = call(F.relu, input, inplace=(inplace := inplace and in_place))
+        inplace = inplace and in_place
+        output = call(F.relu, input, inplace=inplace)
         latest[:] = [] if inplace else [input, output]
         return output
 

@@ -50,7 +50,7 @@ def _backward_op(trace: Trace, op: Op) -> Op:
     if not grad.is_cpu or grad.dim() != 4:
         return op
     geometry, (inputs_too, _, bias_too) = op.args[4:10], op.args[10]
-    tables = tree_map_only(Tensor, trace.find, winograd.tables(x, weight, geometry))
+    tables = tree_map_only(Tensor, trace.find, winograd.tables(grad, x, weight, geometry))
     args = *op.args[:3], geometry, list(grad.shape), inputs_too, bias_too, tables, None
     return op._replace(function=conv_backward, args=args)
 

@@ -89,6 +89,7 @@ def check(program: Program, plain: Program, largest_client: int, repeats: int = 
 
     @cache
     def alone(lane: int, shake: float) -> Outcome:
+        """The module's own step, from weights that are off by up to that share. The sine stands in for noise."""
         names = plain.step.model.params if shake else ()
         shaken = {name: weights[name] * (1 + shake * weights[name].mul(1e4).sin()) for name in names}
         return plain(weights | shaken, lanes.take(np.array([lane])))

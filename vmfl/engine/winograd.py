@@ -4,8 +4,10 @@ Four rows of outputs and the rows that they read become 6 points (8 for a kernel
 kernel of height 1. The points are further groups of one convolution. The forward pass stays direct, since rounding
 there would move the exact zeros and ties on which ReLU and max-pooling decide.
 
-A replay calls the functions after `tables`, so they keep to what TorchScript can compile.
+A replay calls the functions from `_apply` on, so they keep to what TorchScript can compile.
 """
+
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -24,21 +26,29 @@ Map = tuple[Tensor, Tensor, Tensor]
 Tables = tuple[Tensor, Map, Map, Map]  # from kernels, inputs and outputs to points, and from points back to inputs
 
 
-def tables(x: Tensor, weight: Tensor, geometry: Geometry) -> Tables | None:
+def tables(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry) -> Tables | None:
     """For any number of such samples and lanes; None where the direct way is as fast."""
     stride, padding, dilation, transposed, _, groups = geometry
-    (height, width), (_, channels, taps, _) = x.shape[2:], weight.shape
-    out_height, out_width = (x.shape[2 + i] + 2 * padding[-i] - weight.shape[2 + i] + 1 for i in (0, 1))
-    tiles, points = -(-out_height // _ROWS), _ROWS + taps - 1
+    _, channels, taps, _ = weight.shape
     plain = x.dtype == torch.float32 and {*stride, *dilation} == {1} and not transposed and taps in (3, 5)
-    if not plain or min(channels, len(weight) // groups) < 24 or tiles * points > 0.6 * out_height * taps:
+    if not plain or min(channels, len(weight) // groups) < 24:
+        return None
+    return _tables(x.shape[2:], grad.shape[2:], taps, padding[0])
+
+
+@lru_cache(16)
+def _tables(size: torch.Size, out_size: torch.Size, taps: int, padding: int) -> Tables | None:
+    """Every trace of a model asks for them, and many of its layers have the same."""
+    (height, width), (out_height, out_width) = size, out_size
+    tiles, points = -(-out_height // _ROWS), _ROWS + taps - 1
+    if tiles * points > 0.6 * out_height * taps:
         return None
 
     def powers(count: int) -> np.ndarray:
         return np.vstack([_POINTS[: points - 1, None] ** np.arange(count), np.eye(count)[-1]])
 
     samples = max(1, _PIXELS // (height * width))
-    inputs = _entries(np.linalg.inv(powers(points)).T.round(12), tiles, height, width, padding[0], samples)
+    inputs = _entries(np.linalg.inv(powers(points)).T.round(12), tiles, height, width, padding, samples)
     outputs = _entries(powers(_ROWS), tiles, out_height, out_width, 0, samples)
     return (
         torch.tensor(powers(taps)).float(),
