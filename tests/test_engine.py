@@ -97,8 +97,8 @@ def wide_with_batch_norm():
 @pytest.mark.parametrize(("model", "width"), [(wide_images, 1), (wide_images, 3), (wide_with_batch_norm, 3)])
 def test_many_epochs_train_the_first_layer_in_the_span_of_the_samples(model, width, hyper, caplog, monkeypatch):
     monkeypatch.setattr("vmfl.engine.span._CHUNK", -1e9)  # it pays even for so few lanes
-    lanes = make_lanes([5, 14, 1, 38, 8], 8, epochs=4, group=[0, 1, 0, 1, 1], lr=0.01, **hyper)
-    trainer, _ = assert_matches_plain_loop(*zoo.case(model, (3, 16, 16), 66), lanes, 8, width=width)
+    lanes = make_lanes([5, 13, 1, 37, 14], 8, epochs=4, group=[0, 1, 0, 1, 2], lr=0.01, **hyper)
+    trainer, _ = assert_matches_plain_loop(*zoo.case(model, (3, 16, 16), 70), lanes, 8, width=width)
     assert all(form.inlet and program.replay for form, program in trainer._programs.items()) and not caplog.records
 
 
@@ -107,7 +107,7 @@ def test_a_span_is_for_small_clients_with_several_epochs():
         lanes = make_lanes(sizes, 10, epochs)
         return choose_spans(lanes, 10 * lanes.steps, {"weight": torch.Size([10, 784])}, "weight").classes.tolist()
 
-    assert classes([20] * 40 + [60] * 20 + [2000], 10) == [5] * 40 + [6] * 20 + [0]
+    assert classes([20] * 40 + [60] * 20 + [2000], 10) == [1] * 40 + [2] * 20 + [0]
     assert classes([20] * 40, 1) == [0] * 40
 
 

@@ -35,10 +35,19 @@ def accumulate(fixed, state):
 def test_one_replay_serves_every_size(lanes, rows):
     fixed, state, (x,) = example(lanes, rows, 0)
     eager = accumulate(fixed, {"total": state["total"].clone()})
-    replayed = replay(accumulate, example)(fixed, state, lanes, rows)
-    torch.testing.assert_close(replayed(0, 1, x), eager(x))
-    batches = [3 * x, -x, x + 1]  # several steps in one call
-    torch.testing.assert_close(replayed(0, 3, torch.cat(batches)), torch.cat([eager(batch) for batch in batches]))
+    replayed = replay(accumulate, example)(fixed, state)
+    torch.testing.assert_close(replayed([(0, lanes, rows, 1)], 0, x), eager(x))
+
+
+def test_a_replay_takes_many_steps_of_changing_lanes_and_looks_up_their_rows():
+    fixed, state, (table,) = example(4, 5, 0)
+    calls, picks = [(0, 4, 3, 2), (1, 2, 2, 3), (0, 1, 4, 1)], torch.arange(40) * 7 % 20
+    total, batches, expected = state["total"].clone(), iter(table[picks].split([12, 12, 4, 4, 4, 4])), []
+    for low, lanes, _, count in calls:
+        eager = accumulate({"scale": fixed["scale"][low : low + lanes]}, {"total": total[low : low + lanes]})
+        expected += [eager(next(batches)) for _ in range(count)]
+    torch.testing.assert_close(replay(accumulate, example)(fixed, state, table)(calls, 0, picks), torch.cat(expected))
+    torch.testing.assert_close(state["total"], total)
 
 
 @pytest.mark.parametrize(
@@ -104,7 +113,9 @@ def test_convolution_and_pooling_a_tile_at_a_time(conv, pool, fused, rows, caplo
         return {}, {}, [torch.randn(rows, 33, 32, 4, dtype=torch.float64).permute(0, 3, 1, 2)]
 
     x = images(1, rows, 0)[2][0]
-    torch.testing.assert_close(replay(lambda *_: step, images)({}, {}, 1, rows)(0, 1, x), step(x), rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(
+        replay(lambda *_: step, images)({}, {})([(0, 1, rows, 1)], 0, x), step(x), rtol=1e-5, atol=1e-5
+    )
     trace = record(lambda: step(x), [x])
     tiles.tiled(trace)
     functions = {op.function for op in trace.ops}
@@ -135,7 +146,7 @@ def test_gradients_by_minimal_filtering(conv, size, minimal, pool, caplog):
         return {}, {}, [torch.randn(rows, *size, 48).permute(0, 3, 1, 2)]
 
     step, x = gradients_of(layers), images(1, 10000 // (size[0] * size[1]) + 2, 0)[2][0]
-    found, expected = replay(lambda *_: step, images)({}, {}, 1, len(x))(0, 1, x), step(x)
+    found, expected = replay(lambda *_: step, images)({}, {})([(0, 1, len(x), 1)], 0, x), step(x)
     parts = [layers(x).numel(), x.numel(), *(parameter.numel() for parameter in layer.parameters())]
     for one, other in zip(found.split(parts), expected.split(parts), strict=True):
         assert (one - other).norm() < 1e-5 * other.norm()
@@ -175,7 +186,7 @@ def test_an_embedding_is_updated_by_rows(uses, sparse):
         return {"rate": torch.full((1, 1, 1), 0.5)}, {"table": torch.arange(12.0).view(1, 6, 2)}, [tokens[[0] * rows]]
 
     (fixed, found, _), (_, expected, _) = example(1, 2, 0), example(1, 2, 0)
-    replay(bind, example)(fixed, found, 1, 2)(0, 1, tokens)
+    replay(bind, example)(fixed, found)([(0, 1, 2, 1)], 0, tokens)
     trace = record(lambda: bind(fixed, expected)(tokens), [tokens])
     torch.testing.assert_close(found, expected)
     sparse_updates(trace)

@@ -11,6 +11,7 @@ from same import assert_same_run
 from torch import nn
 
 import vmfl
+from vmfl.engine import evaluate
 from vmfl.errors import Stopped
 from vmfl.policies import POLICIES
 
@@ -53,6 +54,32 @@ class Permuting(nn.Linear):
 def test_seeds_keep_their_own_constants(sweep, train, model):
     result = sweep({"tasks.a.model": model}, seeds=[3, 5])
     assert_same_run(result.runs[1], train({"tasks.a.model": model, "seed": 5}), atol=1e-5)
+
+
+class Scaling(nn.Linear):
+    def forward(self, x):
+        x *= 3
+        return super().forward(x)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda: nn.Linear(64, 3),
+        lambda: nn.Sequential(nn.Linear(64, 4), nn.BatchNorm1d(4), nn.ReLU(inplace=True), nn.Linear(4, 3)),
+        lambda: Scaling(64, 3),
+    ],
+)
+def test_each_runs_scores_are_those_of_its_own_model(sweep, model, monkeypatch):
+    monkeypatch.setitem(evaluate._BATCH_BYTES, "cpu", 1)
+    x = torch.randn(1000, 64, generator=torch.Generator().manual_seed(0))
+    y = x[:, :3].argmax(1)
+    data = {"x_train": x[:200], "y_train": y[:200], "x_test": x, "y_test": y}
+    for run in sweep({"tasks.a.model": model, "tasks.a.data": data, "partition": "iid"}, seeds=6).runs:
+        (module := model().eval()).load_state_dict(torch.load(run.folder / "models" / "a.pt"))
+        outputs = module(x.clone()).detach()
+        assert run.final["a/loss"] == pytest.approx(float(nn.functional.cross_entropy(outputs, y)), rel=1e-5)
+        assert run.final["a/accuracy"] == pytest.approx(float((outputs.argmax(1) == y).double().mean()))
 
 
 @pytest.mark.parametrize(

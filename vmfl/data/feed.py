@@ -1,7 +1,8 @@
 """One split of a data set, resident on the device in its stored type, from which batches are gathered."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,8 +13,15 @@ from vmfl.data.augment import Augment
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """Copy to the device without waiting for the work queued on it."""
-    tensor = torch.from_numpy(np.require(array, requirements=["C", "W"]))
+    tensor = torch.from_numpy(array if array.flags.carray else array.copy())
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def picker(rows: np.ndarray, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """Takes these rows of a tensor, as a broadcast where they are all the same."""
+    if (rows == rows[0]).all():
+        return lambda tensor: tensor[rows[0] : rows[0] + 1]
+    return partial(torch.index_select, dim=0, index=upload(rows, device))
 
 
 class Feed:

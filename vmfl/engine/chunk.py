@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vmfl.data.feed import Feed, upload
+from vmfl.data.feed import Feed, picker, upload
 from vmfl.engine.dense import Factors
-from vmfl.engine.gather import batches, block_size
+from vmfl.engine.gather import Gather
 from vmfl.engine.graphs import Graphs
 from vmfl.engine.schedule import Lanes, Schedule, schedule
 from vmfl.engine.span import Span
@@ -43,7 +43,7 @@ class Program:
         """The `fixed` and `state` of lanes that start from `starts` [groups, ...] with `hyper` [5, lanes]."""
         model, optimizer, form = self.step.model, self.step.optimizer, self.step.form
         lanes = len(group)
-        pick = _picker(group, model.device)
+        pick = picker(group, model.device)
 
         def new(name: str, like: Tensor) -> Tensor:
             make = partial(new_like, like, form.images)
@@ -84,16 +84,19 @@ class Program:
         device, form = self.step.model.device, self.step.form
         span, trained = None, dict(starts)
         if form.inlet:
-            span = Span(self.feed, lanes, _picker(lanes.group, device)(starts[form.inlet.name]))
+            span = Span(self.feed, lanes, starts[form.inlet.name])
             trained[form.inlet.name] = span.first_mix().expand(len(starts[form.inlet.name]), -1, -1)
-        block = block_size(self.feed, span)
+        graphed = isinstance(self.replay, Graphs)
+        joined = bool(self.replay) and device.type == "cpu" and not (form.shared or graphed)  # many steps at a time
+        by_step = joined and not form.images and self.feed.shaped(self.feed.x).is_contiguous()
+        gather = Gather(self.feed, lanes, self.batch_size, span, by_step)
         plan = schedule(
             lanes,
             self.batch_size,
             pad=self.traits.paddable,
             fewest_rows=self.traits.fewest_rows,
-            fixed_shapes=isinstance(self.replay, Graphs),
-            block=block if self.replay and device.type == "cpu" and not form.shared else 1,
+            fixed_shapes=graphed,
+            block=gather.block if joined else 1,
         )
         hyper = upload(np.array([lanes.hyper[name] for name in HYPER], np.float32), device)
         fixed, state = self.allocate(trained, lanes.group, hyper)
@@ -101,33 +104,38 @@ class Program:
         history = self.history(len(lanes), int(lanes.steps[0]) * stride)
 
         @cache
-        def bound(low: int, high: int, rows: int) -> Callable[..., Tensor]:
-            views = [{k: v if k.startswith("shared/") else v[low:high] for k, v in d.items()} for d in (fixed, state)]
-            if self.replay and rows > 1:  # a trace says nothing about code that treats an axis of size 1 apart
-                return self.replay(*views, high - low, rows)
-            eager = self.step(*views)
-            return lambda past, steps, *batch: eager(*batch)
+        def eager(low: int, high: int) -> Callable[..., Tensor]:
+            return self.step(
+                *({k: v if k.startswith("shared/") else v[low:high] for k, v in d.items()} for d in (fixed, state))
+            )
 
+        replayed = self.replay and self.replay(fixed, state, gather.table)
         losses, live = [torch.empty(0, device=device)], len(lanes)
-        for i, ((step, steps, low, high, rows, alive), *batch) in enumerate(batches(self.feed, lanes, plan, span)):
+        for i, (calls, x, *rest) in enumerate(gather.batches(plan, joined)):
+            step, _, low, high, rows, alive = calls[0]
             if alive < min(live, high):
                 fixed["lr"][alive:].zero_()
                 live = alive
             if self.traits.seeded:
                 seed_generators(int(plan.step_keys[i]), device)
             if history:
-                batch += self.windows(history, slice(low, high), step * stride, rows)
-            losses.append(bound(low, high, rows)(span.inputs.shape[1] if span else step * stride, steps, *batch))
-        if span and form.inlet:
-            state[f"weight/{form.inlet.name}"] = span.weights(state[f"weight/{form.inlet.name}"])
-        return self._fold(starts, lanes, plan, state, history, torch.cat(losses), norms, sample_losses)
+                rest += self.windows(history, slice(low, high), step * stride, rows)
+            if replayed and rows > 1:  # a trace says nothing about code that treats an axis of size 1 apart
+                shapes = [(call.low, call.high - call.low, call.rows, call.steps) for call in calls]
+                losses.append(replayed(shapes, span.inputs.shape[1] if span else step * stride, x, *rest))
+            else:
+                losses.append(eager(low, high)(x if gather.table is None else gather.table[x], *rest))
+        pick = picker(lanes.group, device)
+        moved = {name: state[f"weight/{name}"].sub_(pick(one)) for name, one in trained.items() if name not in history}
+        spans = {form.inlet.name: span} if span and form.inlet else {}
+        return self._fold(lanes, plan, moved, spans, history, torch.cat(losses), norms, sample_losses)
 
     def _fold(
         self,
-        starts: Tensors,
         lanes: Lanes,
         plan: Schedule,
-        state: Tensors,
+        moved: Tensors,
+        spans: dict[str, Span],
         history: dict[str, Factors],
         losses: Tensor,
         norms: bool,
@@ -146,10 +154,6 @@ class Program:
             for values in (losses.double(), losses.double().square())
         )
 
-        pick = _picker(lanes.group, device)
-        moved = {
-            name: state[f"weight/{name}"].sub_(pick(start)) for name, start in starts.items() if name not in history
-        }
         factors = [factor for pair in history.values() for factor in pair]
         pieces = [_rows(tensor) for tensor in (*moved.values(), *factors) if tensor.is_floating_point()]
         finite = torch.stack([piece.sum(1).float() for piece in pieces]).sum(0).isfinite()
@@ -160,13 +164,20 @@ class Program:
         weight = torch.where(finite & (samples > 0), weight * (loss.clamp_min(0) + LOSS_FLOOR) ** power, 0)
         norm = torch.zeros_like(weight)
         if norms:
-            squares = [_rows(moved[name]).square().sum(1) for name in self.step.model.params if name in moved]
+            squares = [
+                spans[name].square_norm(moved[name]) if name in spans else _rows(moved[name]).square().sum(1)
+                for name in self.step.model.params
+                if name in moved
+            ]
             norm = torch.stack(squares + [pair.square_norm() for pair in history.values()]).sum(0).double().sqrt()
 
         groups = np.unique(lanes.group)
         mixing = upload(groups[:, None] == lanes.group, device) * weight
         sums = {name: pair.weighted_sum(weight.float())[None] for name, pair in history.items()}
         for name, change in moved.items():
+            if name in spans:
+                sums[name] = spans[name].sums(change, weight.float())
+                continue
             dtype = torch.float32 if name in self.step.model.params else torch.float64
             total = mixing.to(dtype) @ _rows(change).to(dtype)
             sums[name] = total.as_strided((len(groups), *change.shape[1:]), change.stride())
@@ -177,12 +188,6 @@ class Program:
             np.maximum.at(last, plan.position[real], np.arange(len(real)))
             latest = torch.cat([losses, losses.new_full((1,), torch.nan)])[upload(last, device)]
         return Outcome(groups, sums, torch.stack([samples, weight, loss, square_loss, norm, finite], 1), latest)
-
-
-def _picker(group: np.ndarray, device: torch.device) -> Callable[[Tensor], Tensor]:
-    """Each lane's row of a tensor [groups, ...], as a broadcast where they all have the same."""
-    index = slice(group[0], group[0] + 1) if (group == group[0]).all() else upload(group, device)
-    return lambda tensor: tensor[index]
 
 
 def new_like(like: Tensor, channels_last: bool, lanes: int) -> Tensor:

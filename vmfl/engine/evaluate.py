@@ -1,7 +1,7 @@
 """Score several sets of weights on the same samples, in large batches that are decoded once."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from dataclasses import replace
 from functools import cache, partial
 from itertools import pairwise
 from typing import Any
@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.func import vmap
 from torch.utils._pytree import tree_leaves, tree_map
 
 from vmfl.data.feed import Feed, upload
 from vmfl.engine.losses import as_expected, sample_means
 from vmfl.engine.model import Model, Weights
-from vmfl.engine.replay import replay
+from vmfl.engine.replay import Replay, replay
 from vmfl.engine.step import Form, Tensors, forward
 from vmfl.engine.survey import Traits, private_generators, seed_generators
 from vmfl.engine.workers import Job, Workers
@@ -32,10 +33,10 @@ class Evaluator:
         self.rows = max(32, room // (traits.activation_bytes + feed.sample_bytes))
         self._key = torch.zeros((), dtype=torch.int64, device=model.device)
         self._form = Form(stacked=False, noisy=traits.noisy, bf16=bf16)
-        self._replay, self._joins = None, cache(partial(self._outputs_join, feed))
-        if fast and not traits.obstacle:
-            with suppress(Exception):  # the module itself gives the same numbers, only more slowly
-                self._replay = self._trace(feed)
+        self._joins = cache(partial(self._outputs_join, feed))
+        self._replay = cache(partial(self._traced, feed) if fast and not traits.obstacle else lambda stacked: None)
+        # Where reading the samples is most of a model's work, a stack of weights shares that pass through vmap.
+        self._width = 1 if traits.conv_work else feed.sample_bytes // max(traits.activation_bytes, 1)
 
     def scores(
         self,
@@ -50,13 +51,16 @@ class Evaluator:
 
         With `whole`, a metric may give one number, and sees all the outputs at once if they can be joined.
         """
+        stacking = not whole and min(self._width, len(weights), len(samples)) > 1 and self._replay(True)
+        width = self._width if stacking else 1
+        stacks = [weights[first : first + width] for first in range(0, len(weights), width)]
+        tensors, replays = [*map(self._tensors, stacks)], [self._replay(len(stack) > 1) for stack in stacks]
         by_batch = whole and not self._joins()
         whole &= not by_batch
         # A model that uses a batch's statistics must not get batches of one class, as a sorted split would give it.
         order = np.arange(len(samples)) if self.traits.paddable else np.random.default_rng(0).permutation(len(samples))
         rows = upload(samples[order].astype(np.int64, copy=False), feed.store)
         targets = feed.y[rows.to(feed.device, non_blocking=True)]
-        tensors = [self.model.tensors(one) for one in weights]
 
         def measure(outputs: Any, y: Tensor) -> dict[str, Tensor]:
             outputs = as_expected(outputs)
@@ -67,30 +71,42 @@ class Evaluator:
         def work(edges: list[int]) -> list[Any]:
             if self.traits.seeded:
                 seed_generators(edges[0], feed.device)
-            models = [self._bind(one) for one in tensors]
+            models, y = [*map(self._bind, tensors, replays, map(len, stacks))], targets[edges[0] : edges[-1]]
             batches = (feed.shaped(feed.decode(rows[first:last])) for first, last in pairwise(edges))
-            outputs = map(_joined, zip(*([model(x) for model in models] for x in batches), strict=True))
-            return [output if whole else measure(output, targets[edges[0] : edges[-1]]) for output in outputs]
+            # A model may write to its inputs, so only the last gets the batch itself.
+            each = ([*(model(x.clone()) for model in models[:-1]), models[-1](x)] for x in batches)
+            outputs = map(_joined, zip(*each, strict=True))
+            return [
+                output if whole else measure(output, y.repeat_interleave(len(stack), 0) if stacking else y)
+                for output, stack in zip(outputs, stacks, strict=True)
+            ]
 
         count = -(-len(samples) // self.rows)
         edges = [len(samples) * batch // count for batch in range(count + 1)]
-        size = _BATCHES_A_JOB if self.traits.seeded else min(_BATCHES_A_JOB, -(-count // workers.count))
-        size = 1 if by_batch else size
+        jobs = -(-count // (_BATCHES_A_JOB * workers.count)) * workers.count
+        size = 1 if by_batch else _BATCHES_A_JOB if self.traits.seeded else -(-count // jobs)
         parts: list[list[Any]] = []
         works = (partial(work, edges[first : first + size + 1]) for first in range(0, count, size))
         workers.run([Job(0, one, parts.append, self, self.traits.seeded) for one in works])
         results = [measure(one, targets) if whole else one for one in map(_joined, zip(*parts, strict=True))]
+        if stacking:
+            lanes = {name: [lane for one in results for lane in one[name].view(len(samples), -1).T] for name in metrics}
+            results = [dict(zip(lanes, values, strict=True)) for values in zip(*lanes.values(), strict=True)]
         if self.traits.paddable:
             return results
         back = upload(order.argsort(), feed.device)
         return [{name: value[back] if value.dim() else value for name, value in one.items()} for one in results]
 
-    def _bind(self, tensors: Tensors) -> Callable[[Tensor], Any]:
-        tensors = {name: tensor.clone() for name, tensor in tensors.items()}  # a forward pass may write to its weights
+    def _tensors(self, stack: Sequence[Weights]) -> Tensors:
+        return self.model.tensors(Weights(*map(torch.stack, zip(*stack, strict=True))) if stack[1:] else stack[0])
+
+    def _bind(self, tensors: Tensors, traced: Replay | None, lanes: int) -> Callable[[Tensor], Any]:
+        """From a batch to its outputs. Those of a stack are [samples x lanes, ...]."""
+        tensors = _copied(tensors)
 
         def run(x: Tensor) -> Any:
-            if self._replay and len(x) > 1:
-                return self._replay(tensors, {}, 1, len(x))(0, 1, x)
+            if traced and len(x) > 1:
+                return traced(tensors, {})([(0, lanes, len(x), 1)], 0, x)
             return self._forward(self._form, tensors, x)
 
         return run
@@ -103,7 +119,7 @@ class Evaluator:
         """Whether the outputs of several batches, end to end, are those of one. With time first, they are not."""
         tensors, (x, _) = self.model.tensors(self.model.weights_of(self.model.module)), feed.example(5)
         with private_generators(feed.device):
-            leaves = [tree_leaves(self._forward(self._form, tensors, part)) for part in (x[:2], x[2:], x)]
+            leaves = [tree_leaves(self._forward(self._form, tensors, part.clone())) for part in (x[:2], x[2:], x)]
 
         def joins(first: Any, second: Any, both: Any) -> bool:
             if not isinstance(both, Tensor):
@@ -116,17 +132,33 @@ class Evaluator:
         return len(set(map(len, leaves))) == 1 and all(map(joins, *leaves))
 
     @torch.no_grad()
-    def _trace(self, feed: Feed) -> Callable[..., Callable[..., Tensor]] | None:
-        tensors = self.model.tensors(self.model.weights_of(self.model.module))
-        form = self.traits.for_images(self._form)
-        traced = replay(
-            lambda fixed, state: partial(self._forward, form, fixed),
-            lambda lanes, rows, past: (tensors, {}, [feed.example(rows)[0]]),
-        )
-        x, _ = feed.example(9, skip=7)
-        found, expected = traced(tensors, {}, 1, len(x))(0, 1, x), self._forward(self._form, tensors, x)
-        tolerance = 0.05 if form.bf16 else 0.01 if x.is_cuda else 1e-4
-        return traced if (found - expected).norm() <= tolerance * expected.norm() else None
+    def _traced(self, feed: Feed, stacked: bool) -> Replay | None:
+        """A replay of the forward pass, if it gives what the module itself does."""
+        form = replace(self.traits.for_images(self._form), stacked=stacked)
+        start, (x, _) = self.model.weights_of(self.model.module), feed.example(9, skip=7)
+        stack = [start._replace(params=start.params * (1 + lane / 8)) for lane in range(4 if stacked else 1)]
+
+        def step(tensors: Tensors, x: Tensor) -> Any:
+            lane = partial(self._forward, form, x=x)
+            return vmap(lane, out_dims=1)(tensors).flatten(0, 1) if stacked else lane(tensors)
+
+        def example(lanes: int, rows: int, past: int) -> tuple[Tensors, Tensors, list[Tensor]]:
+            return _copied(self._tensors(stack[:lanes])), {}, [feed.example(rows)[0]]
+
+        try:
+            traced = replay(lambda fixed, state: partial(step, fixed), example, self.rows)
+            found = self._bind(self._tensors(stack), traced, len(stack))(x.clone())
+            alone = [self._bind(self._tensors([one]), None, 1)(x.clone()) for one in stack]
+            expected = torch.stack(alone, 1).flatten(0, 1) if stacked else alone[0]
+            tolerance = 0.05 if form.bf16 else 0.01 if x.is_cuda else 1e-4
+            return traced if (found - expected).norm() <= tolerance * expected.norm() else None
+        except Exception:  # the module itself gives the same numbers, only more slowly
+            return None
+
+
+def _copied(tensors: Tensors) -> Tensors:
+    """A forward pass may write to its weights."""
+    return {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
 
 
 def _joined(parts: Sequence[Any]) -> Any:

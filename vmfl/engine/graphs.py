@@ -48,17 +48,17 @@ class Graphs:
             self._buffers[name] = make(self._width)
         return self._buffers[name][:lanes]
 
-    def __call__(self, fixed: Tensors, state: Tensors, lanes: int, rows: int) -> Callable[..., Tensor]:
-        shape = fixed["lr"].storage_offset(), lanes, rows
+    def __call__(self, fixed: Tensors, state: Tensors, table: None) -> Callable[..., Tensor]:
+        direct = self._bind(fixed, state)
 
-        def step(past: int, count: int, *batch: Tensor) -> Tensor:
+        def step(calls: list[tuple], past: int, *batch: Tensor) -> Tensor:
+            (shape,) = calls
             if shape not in self._graphs:
                 self._seen[shape] += 1
                 if self._seen[shape] == 1 or len(self._graphs) == MOST_GRAPHS:
-                    return self._bind(fixed, state, lanes, rows)(past, count, *batch)
+                    return direct(calls, past, *batch)
                 held = [tensor.clone() for tensor in batch]
-                launch = capture(lambda: self._bind(fixed, state, lanes, rows)(past, count, *held), self._pool)
-                self._graphs[shape] = held, launch
+                self._graphs[shape] = held, capture(lambda: direct(calls, past, *held), self._pool)
             inputs, launch = self._graphs[shape]
             for target, tensor in zip(inputs, batch, strict=True):
                 target.copy_(tensor)

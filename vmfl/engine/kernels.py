@@ -36,6 +36,8 @@ def addmm(bias: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 
 def bmm(a: Tensor, b: Tensor) -> Tensor:
+    if a.stride(0) == 0 and b.mT.is_contiguous():  # the same inputs to all lanes of a linear layer
+        return mm(a[0], b.mT.flatten(0, 1).t()).unflatten(1, [len(b), -1]).transpose(0, 1)
     if not _is_large(a, b):
         return torch.bmm(a, b)
     products = [_onednn(a[lane], b[lane]) for lane in range(len(a))]
@@ -65,10 +67,10 @@ PRODUCTS: Mapping[Any, Callable[..., Tensor]] = {
 }
 
 
-def substitute(trace: Trace, sizes: Trace) -> None:
-    """Put these functions into `trace`. Products that are tiny in its twin `sizes` keep clear of their checks."""
+def substitute(trace: Trace, sizes: Trace, growth: float) -> None:
+    """Put these functions into `trace`. Products that are tiny at `growth` times its twin's `sizes` skip the checks."""
     for i, (op, twin) in enumerate(zip(trace.ops, sizes.ops, strict=True)):
         if op.function in PRODUCTS and not op.kwargs:
             a, b = (sizes.tensors[value.number] for value in twin.args[-2:])
-            if has_onednn(a) and a.shape[-2:].numel() * b.shape[-1] >= 2**16:
+            if has_onednn(a) and a.shape[-2:].numel() * b.shape[-1] * growth >= 100_000:
                 trace.ops[i] = op._replace(function=PRODUCTS[op.function])

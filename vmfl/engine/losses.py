@@ -69,7 +69,7 @@ def accuracy(outputs: Tensor, targets: Tensor, threshold: float = 0) -> Tensor:
     if outputs.numel() == targets.numel():  # one output for two classes
         correct = (outputs.reshape(targets.shape) > threshold) == targets
     else:
-        correct = outputs.argmax(-1) == targets
+        correct = outputs.max(-1).indices == targets  # several times faster than argmax
     return correct.float() if targets.dim() == 1 else _over_labels(correct, targets)
 
 

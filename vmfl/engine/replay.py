@@ -1,13 +1,14 @@
 """Turn a step into straight-line code that calls its ATen operations, with no vmap, autograd or modules in between.
 
 The step is traced twice, with different sizes. An integer that differs between the traces is a product of those sizes,
-so one replay serves every number of lanes and every batch size. What does not depend on the batch is done only once.
+so one replay serves every number of lanes and every batch size. What does not depend on the batch is done once a call.
 """
 
 import builtins
 import itertools
 import logging
 import math
+import typing
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
@@ -31,12 +32,17 @@ log = logging.getLogger("vmfl")
 SIZES = {"lanes": (2, 3), "rows": (5, 7), "past": (11, 13)}
 
 Example = Callable[..., tuple[Tensors, Tensors, Sequence[Tensor]]]  # (lanes, rows, past) -> fixed, state, batch
+Replay = Callable[..., Callable[..., Tensor]]
+# TorchScript takes a parameter without a type for a tensor.
+_TYPES = {"table": "Optional[Tensor]", "calls": "List[Tuple[int, int, int, int]]"} | dict.fromkeys(SIZES, "int")
 
 
-def replay(bind: Bind, example: Example) -> Callable[..., Callable[..., Tensor]]:
-    """Like `bind`, except that the result also takes `lanes` and `rows`, and its step takes `past` and `count` first.
+def replay(bind: Bind, example: Example, rows: int = 1) -> Replay:
+    """Like `bind`, except that the result's step takes many steps: `step(calls, past, *batches)`.
 
-    That step cuts each of its tensors into `count` batches, takes them in turn, and joins the results.
+    A call `(low, lanes, rows, count)` is `count` steps of that many lanes from `low` on. Each of `batches` holds one
+    argument for all the steps, end to end, and so does the result. If a `table` is bound after `fixed` and `state`,
+    the first argument is rows to look up there. The `rows` given here, the most expected, only guide the kernels.
     """
     traces = []
     for sizes in zip(*SIZES.values(), strict=True):
@@ -49,14 +55,14 @@ def replay(bind: Bind, example: Example) -> Callable[..., Callable[..., Tensor]]
         sparse_updates(trace)
         tiled(trace)
     for trace in traces:
-        substitute(trace, traces[-1])
+        substitute(trace, traces[-1], max(1, rows / SIZES["rows"][-1]))
     return _Writer(*traces).compile(list(fixed), list(state))
 
 
 class _Writer:
     def __init__(self, trace: Trace, twin: Trace) -> None:
         self.trace, self.twin = trace, twin
-        self.names: dict[str, Any] = {"partial": partial, "torch": torch}
+        self.names: dict[str, Any] = vars(typing) | {"partial": partial, "torch": torch, "Tensor": Tensor}
         self.written = {trace.memory(value) for op in trace.ops for value in op.writes}
         for value in {value for op in trace.ops for value in op.inputs}.intersection(trace.constants):
             tensor, other = trace.tensors[value.number], twin.tensors[value.number]
@@ -70,7 +76,7 @@ class _Writer:
         bound, batch = trace.inputs[: len(sources)], trace.inputs[len(sources) :]
         changing = self.written | {trace.memory(value) for value in bound[len(fixed) :]}
         known = {*bound, *trace.constants}
-        once = [f"v{value.number} = {source}" for value, source in zip(bound, sources, strict=True)]
+        once: list[tuple[str, Op]] = []
         each: list[tuple[str, Op]] = []
         for op, twin in zip(trace.ops, self.twin.ops, strict=True):
             outputs = [value for value in op.outputs if value]
@@ -79,32 +85,45 @@ class _Writer:
             line = self._line(op, twin, must_alias=is_view and bool(makes & changing))
             steady = is_view or not (reads | makes) & changing
             if steady and not op.writes and known.issuperset(op.inputs) and "past" not in line:
-                once.append(line)
+                once.append((line, op))
                 known.update(outputs)
             else:
                 each.append((line, op))
-        bound_values = sorted({value for _, op in each for value in op.inputs} & known, key=lambda value: value.number)
-        given = [*(f"v{value.number}" for value in bound_values), "lanes", "rows"]
-        names = [f"v{value.number}" for value in batch]
-        used = [f"v{value.number}" for value in batch if any(value in op.inputs for _, op in each)]
-        arguments = ", ".join([*given, "past", *(f"{name}s[i]" for name in used)])
-        step = [
-            f"def step({_typed([*given, 'past', *used])}):",
+        in_step = {trace.result, *(value for _, op in each for value in op.inputs)}
+        read = in_step.union(*(op.inputs for _, op in once))
+        held = {f"all{value.number}": source for value, source in zip(bound, sources, strict=True) if value in read}
+        held |= {f"v{value.number}": f"v{value.number}" for value in trace.constants if value in read}
+        given = [*(f"v{value.number}" for value in sorted(in_step & known, key=lambda value: value.number)), *SIZES]
+        cut = {value.number: self._length(value) for value in batch if value in in_step}
+        pieces = [f"all{number}.narrow(0, at{number}, {length})" for number, length in cut.items()]
+        if batch[0] in in_step:
+            pieces[0] = f"{pieces[0]} if table is None else table.index_select(0, {pieces[0]})"
+        source = [
+            f"def step({_typed([*given, *(f'v{number}' for number in cut)])}):",
             *(f"    {line}" for line in _freeing(each, keep={*known, trace.result})),
             f"    return v{trace.result.number}",
-            f"def steps({_typed([*given, 'past', 'count', *names])}):",
-            *(f"    {name}s = {name}.chunk(count)" for name in used),
-            f"    results = [step({arguments}) for i in range(count)]",
-            "    return results[0] if count == 1 else torch.cat(results)",
+            f"def steps({_typed([*held, 'table', 'calls', 'past', *(f'all{value.number}' for value in batch)])}):",
+            "    results = []",
+            *(f"    at{number} = 0" for number in cut),
+            "    for low, lanes, rows, count in calls:",
+            *(f"        v{value.number} = {self._own(value)}" for value in bound if value in read),
+            *(f"        {line}" for line, _ in once),
+            "        for i in range(count):",
+            f"            results.append(step({', '.join(given + pieces)}))",
+            *(f"            at{number} += {length}" for number, length in cut.items()),
+            "    return results[0] if len(results) == 1 else torch.cat(results)",
         ]
-        bind = [
-            "def bind(fixed, state, lanes, rows):",
-            *(f"    {line}" for line in once),
-            f"    return partial(steps, {', '.join(given)})",
-        ]
-        exec(compile("\n".join(step + bind), "<vmfl replay>", "exec"), self.names)
-        self.names["steps"] = _without_interpreter("\n".join(step), self.names)
+        bind = f"def bind(fixed, state, table=None): return partial(steps, {', '.join([*held.values(), 'table'])})"
+        exec(compile("\n".join([*source, bind]), "<vmfl replay>", "exec"), self.names)
+        self.names["steps"] = _without_interpreter("\n".join(source), self.names)
         return self.names["bind"]
+
+    def _length(self, value: Value) -> str:
+        return self._text(*(trace.tensors[value.number].shape[:1].numel() for trace in (self.trace, self.twin)))
+
+    def _own(self, value: Value) -> str:
+        """The part of a bound tensor that belongs to a call's lanes."""
+        return f"all{value.number}" + ".narrow(0, low, lanes)" * (self._length(value) == "lanes")
 
     def _line(self, op: Op, twin: Op, must_alias: bool) -> str:
         arguments = [self._text(*pair) for pair in zip(op.args, twin.args, strict=True)]
@@ -139,8 +158,7 @@ class _Writer:
 
 
 def _typed(names: Sequence[str]) -> str:
-    """Parameters. TorchScript takes those without a type for tensors."""
-    return ", ".join(name if name[0] == "v" else f"{name}: int" for name in names)
+    return ", ".join(f"{name}: {_TYPES[name]}" if name in _TYPES else name for name in names)
 
 
 def _literal(value: Any) -> str:

@@ -93,7 +93,7 @@ def schedule(
     order, draws = shuffles(lanes, epochs)
 
     live = len(lanes) - np.searchsorted(lanes.steps[::-1], np.arange(lanes.steps[0]), side="right")
-    widths = np.minimum(_round_up(live), len(lanes)) if pad and fixed_shapes else live
+    widths = np.minimum(round_up(live, 2), len(lanes)) if pad and fixed_shapes else live
     step, lane = counting(widths)
     finished = step >= lanes.steps[lane]
     epoch, batch = np.divmod(np.where(finished, 0, step), per_epoch[lane])
@@ -126,10 +126,10 @@ def schedule(
     )
 
 
-def _round_up(widths: np.ndarray) -> np.ndarray:
-    """To 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on."""
-    unit = 2 ** np.maximum(np.floor(np.log2(widths)).astype(np.int64) - 1, 0)
-    return -(-widths // unit) * unit
+def round_up(sizes: np.ndarray, per_octave: int) -> np.ndarray:
+    """With two to the octave: to 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on."""
+    unit = np.maximum(2 ** np.floor(np.log2(sizes)).astype(np.int64) // per_octave, 1)
+    return -(-sizes // unit) * unit
 
 
 class Load(NamedTuple):

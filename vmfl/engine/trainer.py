@@ -61,6 +61,7 @@ class Trainer:
         fast: bool = True,
         width: int | None = None,
         unfold: bool | None = None,
+        span_width: int | None = None,
     ) -> None:
         self.name, self.model, self.largest_client = name, model, largest_client
         self.traits = traits = survey(model, loss, feed)
@@ -72,14 +73,16 @@ class Trainer:
         if traits.obstacle:
             log.warning(f"{name}: training a lane at a time, because {traits.obstacle}")
             width, fast = 1, False
-        width = width or tuning.fitting_width(self._program(tuned), largest_client, most_lanes)
+        if not width:
+            width = tuning.fitting_width(self._program(tuned), largest_client, most_lanes)
+            span_width = tuning.SPAN_WIDTHS * width
         self._plain = self._reference = self._program(eager)
         if width > 1:
             vmapped = self._checked(lambda: self._program(replace(eager, stacked=True)), "a lane at a time")
             self._reference, width = (vmapped, width) if vmapped else (self._plain, 1)
         self._tuned = replace(tuned, stacked=width > 1)
         self._programs: dict[Form, Program] = {}
-        self.execution = Execution(width, fast, bool(unfold))
+        self.execution = Execution(width, fast, bool(unfold), (span_width or width) if width > 1 else 1)
         if fast and unfold is None and traits.conv_work and model.device.type == "cuda":
             self.execution = replace(self.execution, unfold=self._seconds(True) < self._seconds(False))
 
@@ -176,7 +179,7 @@ class Trainer:
         out, features = self.model.params[inlet.name]
         sharing = (inlet.name in shared) & (seen * (out + features) < out * features)  # which is cheaper still
         spans = choose_spans(lanes, seen * ~sharing, self.model.params, inlet.name)
-        width = np.clip(tuning.CACHE_BYTES // spans.bytes.astype(int), 1, load.width)
+        width = np.clip(tuning.CACHE_BYTES // spans.bytes.astype(int), 1, self.execution.span_width)
         return Load(*np.where(spans.classes > 0, [seen, spans.work.astype(int), -spans.classes, width], load))
 
     def _seconds(self, unfold: bool) -> float:

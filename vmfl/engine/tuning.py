@@ -17,6 +17,7 @@ from vmfl.ragged import starts
 
 CACHE_BYTES = 48 * 2**20  # what a chunk should keep within on a CPU
 MOST_LANES = {"cpu": 64, "cuda": 1024}
+SPAN_WIDTHS = 4  # lanes in a span are so light that a chunk takes this many times more
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Execution:
     width: int  # lanes in a chunk
     fast: bool  # False is eager vmap
     unfold: bool = False
+    span_width: int = 1  # lanes in a chunk that is trained in a span
 
 
 def fitting_width(program: Program, largest_client: int, most_lanes: int) -> int:
@@ -76,7 +78,7 @@ def traced(program: Program) -> Program:
         fixed, state = program.allocate(weights, np.zeros(lanes, int), torch.ones(len(HYPER), lanes, device=device))
         return fixed, state, [x, y, torch.ones(len(x), device=device), torch.arange(lanes, device=device), *history]
 
-    return replace(program, replay=replay(program.step, example))
+    return replace(program, replay=replay(program.step, example, program.batch_size))
 
 
 def check(program: Program, plain: Program, largest_client: int, repeats: int = 1) -> None:
