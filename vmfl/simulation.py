@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from vmfl import fpc, measure, system
 from vmfl.config import Config
@@ -43,6 +44,7 @@ def advance(runs: Sequence[Run], workers: Workers, began: float) -> list[Turn]:
         each(aggregate)
         each(observe)
         evaluate([turn for turn in turns if turn.run.training], workers)
+        score_fairness(turns)
         each(record, began)
     except BaseException:
         for turn in turns:
@@ -152,12 +154,23 @@ def evaluate(turns: Sequence[Turn], workers: Workers) -> None:
         run.diverged |= not np.isfinite([turn.row[f"{workload.name}/loss"] for workload in run.workloads]).all()
 
 
+def score_fairness(turns: Sequence[Turn]) -> None:
+    """Of all runs at once, from the rows of the clients that were ever selected. Rows of zeros add nothing."""
+    if not turns:
+        return
+    tables = []
+    for turn in turns:
+        selected = turn.run.state.counts.any(1).nonzero()[:, 0]
+        tables.append([table.index_select(0, selected) for table in (turn.run.state.counts, *turn.view.reference)])
+    counts, *reference = (pad_sequence(list(column), batch_first=True) for column in zip(*tables, strict=True))
+    scores = torch.stack(fpc.from_counts(counts, fpc.Reference(*reference)), 1).tolist()
+    for turn, table, (inter, intra, mean) in zip(turns, tables, scores, strict=True):
+        coverage = len(table[0]) / len(turn.run.sizes)
+        turn.row = {"fpc_inter": inter, "fpc_intra": intra, "fpc_mean": mean, "coverage": coverage} | turn.row
+
+
 def record(turn: Turn, began: float) -> None:
-    run, state = turn.run, turn.run.state
-    selected = state.counts.any(1).nonzero()[:, 0]
-    fairness = fpc.from_counts(state.counts[selected], fpc.Reference(*(part[selected] for part in turn.view.reference)))
-    figures = dict(zip(("fpc_inter", "fpc_intra", "fpc_mean"), torch.stack(fairness).tolist(), strict=True))
-    figures["coverage"] = len(selected) / len(state.counts)
+    run, state, figures = turn.run, turn.run.state, dict[str, float]()
     for task, workload in enumerate(run.workloads):
         own = turn.work.tasks == task
         figures[f"{workload.name}/slots"] = int(own.sum())

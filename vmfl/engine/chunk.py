@@ -143,7 +143,7 @@ class Program:
     ) -> Outcome:
         device = losses.device
         real = np.flatnonzero(plan.share)
-        losses = losses[upload(real, device)]
+        losses = losses.index_select(0, upload(real, device))
         by_lane = (upload(plan.lane[real], device),)
         samples, weight, power = upload(
             np.array([np.bincount(plan.lane[real], minlength=len(lanes)), lanes.weight, lanes.loss_power], float),

@@ -20,7 +20,10 @@ def top(scores: Tensor, allowed: Tensor, count: int) -> Tensor:
     count = min(count, int(allowed.count_nonzero()))
     if len(scores) <= 512 or count <= 0:
         return scores.argsort(descending=True, stable=True)[: max(count, 0)]
-    least = scores.topk(count, sorted=False).values.min()
+    best, clients = scores.topk(min(count + 1, len(scores)))
+    if bool((best[1:] < best[:-1]).all()):  # no ties
+        return clients[:count]
+    least = best[count - 1]
     above, level = (scores > least).nonzero()[:, 0], (scores == least).nonzero()[:, 0]
     return torch.cat([above[scores[above].argsort(descending=True, stable=True)], level[: count - len(above)]])
 
