@@ -57,6 +57,14 @@ def test_top_gives_distinct_eligible_clients_whatever_the_scores(kind, clients):
     assert tools.top(scores, allowed, 2).tolist() == ([7, 9] if kind == "one NaN" else [4, 7])
 
 
+@pytest.mark.parametrize("levels", [50, 10**9])
+@pytest.mark.parametrize("count", [1, 30, 1500, 2000])
+def test_top_is_a_stable_sort(levels, count):
+    scores = torch.randint(levels, (2000,), generator=torch.Generator().manual_seed(0)).tolist()
+    expected = sorted((client for client in range(2000) if client % 4), key=lambda client: -scores[client])
+    assert tools.top(torch.tensor(scores), torch.arange(2000) % 4 > 0, count).tolist() == expected[:count]
+
+
 @pytest.mark.parametrize("loss", [0.0, 2.0, NAN])
 @pytest.mark.parametrize("name", POLICIES)
 def test_ten_wanted_of_three_eligible(name, loss):

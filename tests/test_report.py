@@ -9,9 +9,11 @@ from html import escape
 
 import numpy as np
 import pytest
+import torch
 import yaml
 from rich.console import Console
 
+import vmfl
 from vmfl.errors import VmflError
 from vmfl.output.report import report
 from vmfl.output.report.uniform import uniform_counts
@@ -274,3 +276,20 @@ def test_runs_on_changed_files_are_not_averaged_together(tmp_path):
         summary.write_text(json.dumps(json.loads(summary.read_text()) | {"hashes": hashes}))
     table = report(tmp_path).table.query("metric == 'accuracy'").sort_values("n")
     assert table["mean"].tolist() == pytest.approx([0.9, 0.3]) and table["method"].str.startswith("t/data=").all()
+
+
+@pytest.mark.parametrize("changed", ["a/weights", "devices"])
+def test_a_changed_init_file_or_table_of_devices_gets_a_row_of_its_own(train, tmp_path, changed):
+    init, speeds = tmp_path / "init.pt", tmp_path / "speeds.csv"
+    settings = {"rounds": 1, "tasks.a.init": str(init), "speeds": {"name": "table", "path": str(speeds)}}
+    runs = []
+    for seed, version in enumerate([1, 1, 2]):
+        weights = {"1.weight": torch.zeros(3, 8), "1.bias": torch.ones(3) * (version if changed == "a/weights" else 1)}
+        torch.save(weights, init)
+        speeds.write_text("speed\n" + f"{version if changed == 'devices' else 1}\n" * 10)
+        runs.append(train(settings | {"seed": seed}).folder)
+    if changed == "a/weights":  # a resume does not read the file's weights, so the run keeps its row
+        for run in runs:
+            vmfl.resume(run, rounds=2, quiet=True)
+    table = report(runs, tmp_path / "report").table.query("metric == 'accuracy'")
+    assert sorted(table["n"]) == [1, 2] and table["method"].str.startswith(f"{changed}=").all()

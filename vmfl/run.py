@@ -140,6 +140,16 @@ class Run:
         )
         return {name: value for workload in self.workloads for name, value in workload.hashes.items()} | hashes
 
+    def file_hashes(self) -> dict[str, str]:
+        """Of the other files that it starts from, by which a report tells runs apart."""
+        speeds = self.config.speeds
+        hashes = {"devices": digest(*speeds.read().values())} if isinstance(speeds, Table) else {}
+        for workload in self.workloads if self.training else ():
+            if isinstance(self.config.tasks[workload.name].init, str):
+                weights = [w for w in workload.module(self.config).state_dict().values() if isinstance(w, Tensor)]
+                hashes[f"{workload.name}/weights"] = digest(*(weight.double().numpy() for weight in weights))
+        return hashes
+
     def restore(self, saved: Mapping[str, Any]) -> None:
         if [params.shape for params in saved["params"]] != [params.shape for params in self.state.params]:
             raise VmflError("the model is not the one that this run was started with")

@@ -38,7 +38,7 @@ class Recorder:
         self.folder, self.run = folder, run
         self.closed, self._opened = False, False
         self._tasks = [workload.name for workload in run.workloads]
-        self._hashes = run.hashes()
+        self._hashes, self._file_hashes = run.hashes(), run.file_hashes()
         self._settings = {key: value for key, value in flattened(run.config.described()) if not may_change(key, value)}
         self._pending: dict[str, list[bytes]] = {METRICS: [], SELECTIONS: [], board.EVENTS: []}
         self._lengths = dict.fromkeys(self._pending, 0)
@@ -49,6 +49,7 @@ class Recorder:
             ]:
                 raise VmflError(f"{changed[0]} has changed since {folder.path} was started, so it cannot be resumed")
             run.restore(saved["state"])
+            self._file_hashes = folder.summary().get("hashes", {})  # those that it started from
             self._lengths, run.diverged = saved["lengths"], saved["diverged"]
             for name in (METRICS, SELECTIONS):
                 if not (folder.path / name).exists() or (folder.path / name).stat().st_size < self._lengths[name]:
@@ -101,7 +102,8 @@ class Recorder:
             for workload, cost in zip(run.workloads, run.costs.tolist(), strict=True)
         }
         device = torch.cuda.get_device_name(run.device) if run.device.type == "cuda" else "cpu"
-        entries = {"versions": VERSIONS, "device": device, "plan": plan(), "hashes": self._hashes, "tasks": tasks}
+        hashes = self._file_hashes | self._hashes
+        entries = {"versions": VERSIONS, "device": device, "plan": plan(), "hashes": hashes, "tasks": tasks}
         self.folder.update(status="running", error=None, round=run.state.round, **entries)
 
     def log(self, row: dict[str, float], selections: list[list]) -> None:

@@ -78,8 +78,9 @@ def versions(runs: list[Run], configs: list[dict[str, Any]]) -> list[dict[str, s
 
     def source(name: str, config: dict[str, Any]) -> str:
         task, _, part = name.rpartition("/")
-        keys = {"data": DATA_KEYS, "server": ["server"]}.get(part, [part, f"metrics.{part}"])
-        return repr([name, config.get(part), *(config.get(f"tasks.{task}.{key}") for key in keys)])
+        keys = {"data": DATA_KEYS, "server": ["server"], "weights": ["init"]}.get(part, [part, f"metrics.{part}"])
+        shared = "speeds.path" if name == "devices" else part
+        return repr([name, config.get(shared), *(config.get(f"tasks.{task}.{key}") for key in keys)])
 
     hashes = [run.summary.get("hashes", {}) for run in runs]
     names = {name: None for own in hashes for name in own if name != SEEDED_HASH and not name.endswith("/init")}
