@@ -111,6 +111,16 @@ def test_a_span_is_for_small_clients_with_several_epochs():
     assert classes([20] * 40, 1) == [0] * 40
 
 
+def test_a_weight_that_overflows_leaves_out_only_its_own_lane():
+    lanes = make_lanes([6, 6], 4, group=[0, 1])
+    trainer = make_trainer(*zoo.case(zoo.mlp, zoo.VECTOR, 12), lanes, 4)
+    expected = run(trainer, lanes, cores=1)
+    lanes.weight[1] = np.inf
+    found = run(trainer, lanes, cores=1)
+    assert found.lanes[:, 5].tolist() == [1, 0] and not found.sums.params[1].any()
+    torch.testing.assert_close(found.sums.params[0], expected.sums.params[0])
+
+
 def test_convolution_as_a_product_of_patches(caplog):
     module, x, y = zoo.case(zoo.group_norm, zoo.IMAGE, 20)
     assert_matches_plain_loop(module, x, y, make_lanes([7, 13], 4), 4, width=2, unfold=True)

@@ -82,6 +82,48 @@ def test_each_runs_scores_are_those_of_its_own_model(sweep, model, monkeypatch):
         assert run.final["a/accuracy"] == pytest.approx(float((outputs.argmax(1) == y).double().mean()))
 
 
+def two_layers(between, after=lambda outputs: outputs, zero=False):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.last = nn.Linear(800, 4), nn.Linear(4, 2)
+            if zero:
+                nn.init.zeros_(self.last.weight), nn.init.zeros_(self.last.bias)
+
+        def forward(self, x):
+            return after(self.last(between(self, self.first(x))))
+
+    return Net
+
+
+AWKWARD = {
+    "flat outputs": {"model": two_layers(lambda _, h: h, torch.flatten)},
+    "strides behind zeros": {"model": two_layers(lambda _, h: h.as_strided(h.shape, (3, 1)), zero=True)},
+    "noise": {"model": two_layers(lambda _, h: torch.distributions.Normal(h, 1).rsample())},
+    "noise in eval only": {"model": two_layers(lambda net, h: nn.functional.dropout(h, 0.5, not net.training))},
+    "changed targets": {"model": two_layers(lambda _, h: h), "loss": lambda outputs, y: (outputs - y.add_(1)).square()},
+}
+
+
+@pytest.mark.parametrize("case", AWKWARD)
+def test_a_run_is_scored_in_a_stack_as_it_is_alone(sweep, small, train, case):
+    x = torch.randn(500, 800, generator=torch.Generator().manual_seed(0))
+    small["tasks"] = {"a": {"data": (x, x[:, :2].clone()), "loss": "mse"} | AWKWARD[case]}
+    settings = {"rounds": 2, "local.lr": 0.01, "partition": "iid"}
+    assert_same_run(sweep(settings, seeds=2).runs[1], train(settings | {"seed": 1}), atol=1e-5)
+
+
+def test_a_metric_that_refuses_one_runs_outputs_fails_only_that_run(sweep, train):
+    def bounded(outputs, y):
+        assert outputs.abs().max() < 1e4
+        return outputs.mean()
+
+    settings = {"tasks.a.metrics": {"bounded": bounded}}
+    result = sweep(settings, variants={"wild": {"local.lr": 1e8}, "fine": {}})
+    assert result.results["status"].tolist() == ["failed", "finished"]
+    assert_same_run(result.runs[1], train(settings), atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("grid", "message"),
     [

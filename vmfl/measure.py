@@ -21,8 +21,8 @@ def _scores(
 ) -> list[dict[str, Tensor]]:
     workload = runs[0].workloads[task]
     weights = [run.state.weights(task) for run in runs]
-    whole = bool(workload.task.metrics) or not workload.loss.builtin
-    return workload.evaluator.scores(weights, workload.feeds[split], samples, workload.metrics, workers, whole)
+    custom = bool(workload.task.metrics) or not workload.loss.builtin
+    return workload.evaluator.scores(weights, workload.feeds[split], samples, workload.metrics, workers, custom)
 
 
 def _client_means(values: Tensor, holdings: Holdings) -> Tensor:

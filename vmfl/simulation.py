@@ -10,7 +10,6 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from vmfl import fpc, measure, system
-from vmfl.config import Config
 from vmfl.data.feed import upload
 from vmfl.engine.workers import Workers
 from vmfl.keys import Key
@@ -43,7 +42,10 @@ def advance(runs: Sequence[Run], workers: Workers, began: float) -> list[Turn]:
         train_lanes([turn for turn in turns if turn.run.training], workers)
         each(aggregate)
         each(observe)
-        evaluate([turn for turn in turns if turn.run.training], workers)
+        try:
+            evaluate(turns, workers)
+        except Exception:  # such as a metric that refuses one run's outputs
+            each(lambda turn: evaluate([turn], workers))
         score_fairness(turns)
         each(record, began)
     except BaseException:
@@ -137,10 +139,11 @@ def evaluate(turns: Sequence[Turn], workers: Workers) -> None:
     def last(run: Run) -> bool:
         return run.state.round == run.config.rounds or run.diverged
 
-    def scheduled(played: int, config: Config) -> bool:
+    def scheduled(run: Run) -> bool:
+        played, config = run.state.round, run.config
         return played % config.eval.every == 0 or played > config.rounds - config.eval.last
 
-    due = [turn for turn in turns if last(turn.run) or scheduled(turn.run.state.round, turn.run.config)]
+    due = [turn for turn in turns if turn.run.training and (last(turn.run) or scheduled(turn.run))]
     tested = [turn for turn in due if last(turn.run) or not turn.run.held_out]
     for turn, scores in zip(tested, measure.on_test_split([turn.run for turn in tested], workers), strict=True):
         prefix = "/test_" if turn.run.held_out else "/"

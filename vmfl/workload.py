@@ -97,7 +97,7 @@ class Workload:
     @property
     def has_sample_losses(self) -> bool:
         """Whether the loss gives a value for each sample, and not one for the batch."""
-        return self.loss.builtin or bool(_callable(self.task.loss, CPU)(self._tried, self.sample[1]).dim())
+        return self.loss.builtin or bool(_callable(self.task.loss, CPU)(self._tried, self.sample[1].clone()).dim())
 
     def _scores_classes(self, axis: int) -> bool:
         """Whether the outputs have the labels' shape, and a score for each class along `axis`."""
@@ -147,7 +147,7 @@ class Workload:
         metrics, outputs, y = self.metrics, self._tried, self.sample[1]
         for name, metric in metrics.items():
             try:
-                values = torch.as_tensor(metric(outputs, y))
+                values = torch.as_tensor(metric(outputs, y.clone()))
             except Exception as error:
                 given = f"outputs of shape {tuple(outputs.shape)}" if isinstance(outputs, Tensor) else "the outputs"
                 shapes = f"{given} and {y.dtype} targets of shape {tuple(y.shape)}"

@@ -157,11 +157,12 @@ class Program:
         factors = [factor for pair in history.values() for factor in pair]
         pieces = [_rows(tensor) for tensor in (*moved.values(), *factors) if tensor.is_floating_point()]
         finite = torch.stack([piece.sum(1).float() for piece in pieces]).sum(0).isfinite()
-        finite &= loss.isfinite() | (samples == 0)
+        weight = weight * (loss.clamp_min(0) + LOSS_FLOOR) ** power
+        finite &= (loss.isfinite() & weight.float().isfinite()) | (samples == 0)
         if not (finite.is_cpu and finite.all()):  # asking a GPU would wait for it
             for piece in pieces:  # a weight of 0 would not be enough, since 0 x NaN is NaN
                 piece.nan_to_num_(0, 0, 0)
-        weight = torch.where(finite & (samples > 0), weight * (loss.clamp_min(0) + LOSS_FLOOR) ** power, 0)
+        weight = torch.where(finite & (samples > 0), weight, 0)
         norm = torch.zeros_like(weight)
         if norms:
             squares = [

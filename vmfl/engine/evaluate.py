@@ -1,6 +1,6 @@
 """Score several sets of weights on the same samples, in large batches that are decoded once."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import pairwise
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.func import vmap
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from vmfl.data.feed import Feed, upload
 from vmfl.engine.losses import as_expected, sample_means
@@ -34,7 +34,9 @@ class Evaluator:
         self._key = torch.zeros((), dtype=torch.int64, device=model.device)
         self._form = Form(stacked=False, noisy=traits.noisy, bf16=bf16)
         self._joins = cache(partial(self._outputs_join, feed))
-        self._replay = cache(partial(self._traced, feed) if fast and not traits.obstacle else lambda stacked: None)
+        self._seeded = traits.seeded or traits.draws_in_eval
+        traceable = fast and not (traits.obstacle or self._seeded)
+        self._replay = cache(partial(self._traced, feed) if traceable else lambda stacked: None)
         # Where reading the samples is most of a model's work, a stack of weights shares that pass through vmap.
         self._width = 1 if traits.conv_work else feed.sample_bytes // max(traits.activation_bytes, 1)
 
@@ -45,37 +47,41 @@ class Evaluator:
         samples: np.ndarray,
         metrics: Mapping[str, Metric],
         workers: Workers,
-        whole: bool = False,
+        custom: bool = False,
     ) -> list[dict[str, Tensor]]:
         """For each of `weights`, each metric's value on each sample.
 
-        With `whole`, a metric may give one number, and sees all the outputs at once if they can be joined.
+        A `custom` metric may give one number, and sees all the outputs at once if they can be joined.
         """
-        stacking = not whole and min(self._width, len(weights), len(samples)) > 1 and self._replay(True)
+        stacking = not custom and min(self._width, len(weights), len(samples)) > 1 and self._replay(True)
         width = self._width if stacking else 1
         stacks = [weights[first : first + width] for first in range(0, len(weights), width)]
         tensors, replays = [*map(self._tensors, stacks)], [self._replay(len(stack) > 1) for stack in stacks]
-        by_batch = whole and not self._joins()
-        whole &= not by_batch
+        whole = custom and self._joins()
         # A model that uses a batch's statistics must not get batches of one class, as a sorted split would give it.
         order = np.arange(len(samples)) if self.traits.paddable else np.random.default_rng(0).permutation(len(samples))
         rows = upload(samples[order].astype(np.int64, copy=False), feed.store)
         targets = feed.y[rows.to(feed.device, non_blocking=True)]
 
         def measure(outputs: Any, y: Tensor) -> dict[str, Tensor]:
-            outputs = as_expected(outputs)
-            values = {name: torch.as_tensor(metric(outputs, y)).float() for name, metric in metrics.items()}
+            given = as_expected(outputs), y
+            values = {
+                name: torch.as_tensor(metric(*(_copied(given) if custom else given))).float()
+                for name, metric in metrics.items()
+            }
             return {name: sample_means(value, len(y)) if value.dim() else value for name, value in values.items()}
+
+        def through(models: Sequence[Callable[[Tensor], Any]], first: int, last: int) -> Iterator[Any]:
+            x = feed.shaped(feed.decode(rows[first:last]))
+            for model in models:
+                if self._seeded:
+                    seed_generators(first, feed.device)
+                yield model(x if model is models[-1] else x.clone())  # it may write to its inputs
 
         @torch.no_grad()
         def work(edges: list[int]) -> list[Any]:
-            if self.traits.seeded:
-                seed_generators(edges[0], feed.device)
             models, y = [*map(self._bind, tensors, replays, map(len, stacks))], targets[edges[0] : edges[-1]]
-            batches = (feed.shaped(feed.decode(rows[first:last])) for first, last in pairwise(edges))
-            # A model may write to its inputs, so only the last gets the batch itself.
-            each = ([*(model(x.clone()) for model in models[:-1]), models[-1](x)] for x in batches)
-            outputs = map(_joined, zip(*each, strict=True))
+            outputs = map(_joined, zip(*([*through(models, *batch)] for batch in pairwise(edges)), strict=True))
             return [
                 output if whole else measure(output, y.repeat_interleave(len(stack), 0) if stacking else y)
                 for output, stack in zip(outputs, stacks, strict=True)
@@ -84,10 +90,10 @@ class Evaluator:
         count = -(-len(samples) // self.rows)
         edges = [len(samples) * batch // count for batch in range(count + 1)]
         jobs = -(-count // (_BATCHES_A_JOB * workers.count)) * workers.count
-        size = 1 if by_batch else _BATCHES_A_JOB if self.traits.seeded else -(-count // jobs)
+        size = 1 if custom and not whole else -(-count // jobs)
         parts: list[list[Any]] = []
         works = (partial(work, edges[first : first + size + 1]) for first in range(0, count, size))
-        workers.run([Job(0, one, parts.append, self, self.traits.seeded) for one in works])
+        workers.run([Job(0, one, parts.append, self, self._seeded) for one in works])
         results = [measure(one, targets) if whole else one for one in map(_joined, zip(*parts, strict=True))]
         if stacking:
             lanes = {name: [lane for one in results for lane in one[name].view(len(samples), -1).T] for name in metrics}
@@ -136,7 +142,11 @@ class Evaluator:
         """A replay of the forward pass, if it gives what the module itself does."""
         form = replace(self.traits.for_images(self._form), stacked=stacked)
         start, (x, _) = self.model.weights_of(self.model.module), feed.example(9, skip=7)
-        stack = [start._replace(params=start.params * (1 + lane / 8)) for lane in range(4 if stacked else 1)]
+        # Shaken, since a layer that starts at zero would hide whatever comes before it.
+        noise = (
+            torch.arange((4 if stacked else 1) * len(start.params), device=x.device).view(-1, len(start.params)).sin()
+        )
+        stack = [start._replace(params=params) for params in start.params + 0.02 * noise]
 
         def step(tensors: Tensors, x: Tensor) -> Any:
             lane = partial(self._forward, form, x=x)
@@ -149,6 +159,8 @@ class Evaluator:
             traced = replay(lambda fixed, state: partial(step, fixed), example, self.rows)
             found = self._bind(self._tensors(stack), traced, len(stack))(x.clone())
             alone = [self._bind(self._tensors([one]), None, 1)(x.clone()) for one in stack]
+            if stacked and len(alone[0]) != len(x):  # such as flat outputs, several to a sample
+                return None
             expected = torch.stack(alone, 1).flatten(0, 1) if stacked else alone[0]
             tolerance = 0.05 if form.bf16 else 0.01 if x.is_cuda else 1e-4
             return traced if (found - expected).norm() <= tolerance * expected.norm() else None
@@ -156,9 +168,9 @@ class Evaluator:
             return None
 
 
-def _copied(tensors: Tensors) -> Tensors:
-    """A forward pass may write to its weights."""
-    return {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+def _copied(tensors: Any) -> Any:
+    """A forward pass may write to its weights, and a metric to its arguments."""
+    return tree_map_only(Tensor, partial(Tensor.clone, memory_format=torch.contiguous_format), tensors)
 
 
 def _joined(parts: Sequence[Any]) -> Any:

@@ -35,6 +35,7 @@ class Traits:
     loops: bool  # vmap has no rule for one of its operations, and takes the lanes in turn there
     seeded: bool  # it draws from a global generator or keeps Python state, so lanes take turns, each seeded
     noisy: bool  # it has dropout or the like, which the lanes' keys can drive
+    draws_in_eval: bool  # from a global generator
     paddable: bool  # a sample's loss does not depend on the rest of its batch
     fewest_rows: int  # in a batch that it can train on
     dense: dict[str, int]  # the weights that one linear layer alone uses, and that layer's rows for each sample
@@ -146,7 +147,10 @@ def _survey(model: Model, loss: Loss, feed: Feed) -> Traits:
     dense = {name: rows for name, rows in uses.linear.items() if uses.count[name] == 1 and name in model.params}
     if not all(leaf is None or isinstance(leaf, (Tensor, int, float, str)) for leaf in returned):
         dense = {}  # the loss may find weights or samples in there
+    generators = _hidden_state(model.instance, model.device)["generators"]
+    forward(model, replace(solo, noisy=noisy and obstacle is None), fresh(), x.clone(), key, training=False)
     return Traits(
+        draws_in_eval=_hidden_state(model.instance, model.device)["generators"] != generators,
         obstacle=obstacle,
         loops=any(NO_BATCHING_RULE in str(warning.message) for warning in warned),
         seeded=seeded or (noisy and obstacle is not None),  # a checkpointed layer could not draw its keyed mask again
