@@ -17,7 +17,7 @@ from vmfl.engine.losses import as_expected, sample_means
 from vmfl.engine.model import Model, Weights
 from vmfl.engine.replay import Replay, replay
 from vmfl.engine.step import Form, Tensors, forward
-from vmfl.engine.survey import Traits, private_generators, seed_generators
+from vmfl.engine.survey import Traits, private_generators, seed_generators, shaken
 from vmfl.engine.workers import Job, Workers
 
 Metric = Callable[[Any, Tensor], Tensor]
@@ -142,11 +142,9 @@ class Evaluator:
         """A replay of the forward pass, if it gives what the module itself does."""
         form = replace(self.traits.for_images(self._form), stacked=stacked)
         start, (x, _) = self.model.weights_of(self.model.module), feed.example(9, skip=7)
-        # Shaken, since a layer that starts at zero would hide whatever comes before it.
-        noise = (
-            torch.arange((4 if stacked else 1) * len(start.params), device=x.device).view(-1, len(start.params)).sin()
-        )
-        stack = [start._replace(params=params) for params in start.params + 0.02 * noise]
+        with private_generators(feed.device):
+            seed_generators(0, feed.device)
+            stack = [shaken(start) for _ in range(4 if stacked else 1)]
 
         def step(tensors: Tensors, x: Tensor) -> Any:
             lane = partial(self._forward, form, x=x)

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from vmfl.data.feed import Feed
 from vmfl.engine.intercept import Rule
 from vmfl.engine.losses import Loss
-from vmfl.engine.model import Model, fixed_tensors
+from vmfl.engine.model import Model, Weights, fixed_tensors
 from vmfl.engine.span import Inlet
 from vmfl.engine.step import NO_BATCHING_RULE, Form, Tensors, forward
 from vmfl.engine.trace import Observer
@@ -77,10 +77,13 @@ def survey(model: Model, loss: Loss, feed: Feed) -> Traits:
     return traits
 
 
+def shaken(weights: Weights) -> Weights:
+    """With noise from the global generator, since a layer that starts at zero would hide whatever comes before it."""
+    return weights._replace(params=weights.params + 0.02 * torch.randn_like(weights.params))
+
+
 def _survey(model: Model, loss: Loss, feed: Feed) -> Traits:
-    weights = model.weights_of(model.module)
-    # Shaken, since a layer that starts at zero would hide whatever comes before it.
-    weights = weights._replace(params=weights.params + 0.02 * torch.randn_like(weights.params))
+    weights = shaken(model.weights_of(model.module))
     x, y = feed.example(_ROWS)
     key = torch.zeros((), dtype=torch.int64, device=model.device)
     solo = Form(stacked=False)
@@ -144,17 +147,18 @@ def _survey(model: Model, loss: Loss, feed: Feed) -> Traits:
             obstacle = _explain(error)
             model.reset()
     noisy = not torch.equal(results(*range(_ROWS), key=key + 1), whole)
+    keyed = noisy and obstacle is None
     dense = {name: rows for name, rows in uses.linear.items() if uses.count[name] == 1 and name in model.params}
     if not all(leaf is None or isinstance(leaf, (Tensor, int, float, str)) for leaf in returned):
         dense = {}  # the loss may find weights or samples in there
     generators = _hidden_state(model.instance, model.device)["generators"]
-    forward(model, replace(solo, noisy=noisy and obstacle is None), fresh(), x.clone(), key, training=False)
+    forward(model, replace(solo, noisy=keyed), fresh(), x.clone(), key, training=False)
     return Traits(
         draws_in_eval=_hidden_state(model.instance, model.device)["generators"] != generators,
         obstacle=obstacle,
         loops=any(NO_BATCHING_RULE in str(warning.message) for warning in warned),
         seeded=seeded or (noisy and obstacle is not None),  # a checkpointed layer could not draw its keyed mask again
-        noisy=noisy and obstacle is None,
+        noisy=keyed,
         paddable=paddable and not keeps_statistics and not obstacle,
         fewest_rows=fewest_rows,
         dense=dense,
