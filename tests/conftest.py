@@ -1,4 +1,5 @@
 import itertools
+import os
 
 import numpy as np
 import pytest
@@ -8,10 +9,11 @@ import vmfl
 
 
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if "gpu" in item.keywords:
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if item.get_closest_marker("accelerations") and os.environ.get("VMFL_FAST") == "0":
+            item.add_marker(pytest.mark.skip(reason="the accelerations are switched off"))
 
 
 @pytest.fixture(autouse=True)

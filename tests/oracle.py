@@ -1,26 +1,32 @@
 """The reference for the engine: one client at a time, with an ordinary module and torch.optim."""
 
 import copy
+from dataclasses import replace
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
 from vmfl.data.feed import Feed
+from vmfl.engine import fast
+from vmfl.engine.attempt import Request
+from vmfl.engine.chunk import Extent
+from vmfl.engine.factory import ModuleFactory
+from vmfl.engine.lanes import Lanes, shuffles
 from vmfl.engine.losses import LOSSES
 from vmfl.engine.model import Model, Weights
 from vmfl.engine.optimizers import Optimizer
-from vmfl.engine.schedule import Lanes, shuffles
-from vmfl.engine.trainer import Request, Trainer, train
+from vmfl.engine.trainer import Execution, Trainer, train
 from vmfl.engine.workers import Workers
-from vmfl.ragged import starts
+from vmfl.utils.ragged import starts
 
+NO_ACCELERATIONS = tuple(fast.ACCELERATIONS)
 HYPER = {"lr": 0.1, "momentum": 0.0, "weight_decay": 0.0, "prox_mu": 0.0, "eps": 1e-8}
 
 
 def plain_client(module, x, y, batches, *, lr, momentum=0, weight_decay=0, prox_mu=0, eps=1e-8, adam=False, loss=None):
-    """The trained module, and the mean loss that it met."""
-    module = copy.deepcopy(module).train()
+    """Train `module` in place. Returns it, and the mean loss that it met."""
+    module.train()
     params = [p for p in module.parameters() if p.requires_grad]
     anchors = [p.detach().clone() for p in params]
     if adam:
@@ -37,9 +43,10 @@ def plain_client(module, x, y, batches, *, lr, momentum=0, weight_decay=0, prox_
             module.load_state_dict(before)
             continue
         total, count = total + value.item() * len(batch), count + len(batch)
-        if prox_mu:
-            value = value + prox_mu / 2 * sum((p - a).square().sum() for p, a in zip(params, anchors, strict=True))
         value.backward()
+        for parameter, anchor in zip(params, anchors, strict=True):
+            if prox_mu and parameter.grad is not None:
+                parameter.grad = parameter.grad + prox_mu * (parameter.detach() - anchor)
         optimizer.step()
     return module, total / count if count else float("nan")
 
@@ -58,6 +65,7 @@ def batches_of(lanes, i, batch_size):
 def make_lanes(sizes, batch_size, epochs=1, group=None, **hyper):
     sizes = np.array(sizes)
     return Lanes(
+        client=np.arange(len(sizes)),
         group=np.zeros(len(sizes), int) if group is None else np.array(group),
         sizes=sizes,
         first=starts(sizes),
@@ -70,9 +78,10 @@ def make_lanes(sizes, batch_size, epochs=1, group=None, **hyper):
     )
 
 
-def make_trainer(module, x, y, lanes, batch_size, *, adam=False, device="cpu", loss=None, **options):
+def make_trainer(build, x, y, lanes, batch_size, *, adam=False, device="cpu", loss=None, bf16=False, **execution):
+    """`build` is a function that makes the module."""
     device = torch.device(device, 0) if device == "cuda" else torch.device(device)
-    model = Model(module, device)
+    model = Model(ModuleFactory(build, 0, x[:2], lambda module: None), device)
     optimizer = Optimizer(
         adam=adam,
         momentum=bool(lanes.hyper["momentum"].any()),
@@ -80,36 +89,60 @@ def make_trainer(module, x, y, lanes, batch_size, *, adam=False, device="cpu", l
         proximal=bool(lanes.hyper["prox_mu"].any()),
     )
     feed = Feed(x.numpy(), y.numpy(), device)
-    sizes = {"batch_size": batch_size, "largest_client": int(lanes.sizes.max()), "most_lanes": len(lanes)}
-    return Trainer("task", model, loss or LOSSES["cross_entropy"], optimizer, feed, **sizes, **options)
+    extent = Extent(batch_size, int(lanes.sizes.max()), len(lanes), execution.get("width"))
+    return Trainer(
+        "task", model, loss or LOSSES["cross_entropy"], optimizer, feed, extent, Execution(**execution), bf16
+    )
 
 
-def run(trainer, lanes, cores=2, **probes):
+def request_for(trainer, lanes, round=1, **probes):
     """Every group starts from the module's own weights."""
-    start = trainer.model.weights_of(trainer.model.module)
-    groups = int(lanes.group.max()) + 1
+    model, groups = trainer.model, int(lanes.group.max()) + 1
+    start = Weights(*(part.expand(groups, -1) for part in model.weights_of(model.factory.original)))
+    return Request(start, [model.factory.fresh] * groups, lanes, round, **probes)
+
+
+def run(trainer, lanes, cores=2, **options):
     workers = Workers(trainer.model.device, cores)
     with workers.running():
-        request = Request(Weights(*(part.expand(groups, -1) for part in start)), lanes, **probes)
-        return train([(trainer, request)], workers)[0]
+        return train([(trainer, request_for(trainer, lanes, **options))], workers)[0]
 
 
-def assert_matches_plain_loop(module, x, y, lanes, batch_size, *, adam=False, plain_loss=None, atol=1e-5, **options):
-    """The weighted mean of each group's clients, buffers included, and each client's loss."""
-    trainer = make_trainer(module, x, y, lanes, batch_size, adam=adam, **options)
-    trained = run(trainer, lanes, norms=True)
-    model = trainer.model
-    start = model.weights_of(module)
-    expected = [torch.zeros_like(part) for part in trained.sums]
+def each_clients_update(trainer, lanes):
+    """[lanes, ...]. A round returns only sums, so it is played once for each lane, with all the weight on that lane."""
+    rounds = [run(trainer, replace(lanes, weight=weight)).sums for weight in np.eye(len(lanes))]
+    return Weights(*(torch.stack([one.sum(0) for one in part]).cpu() for part in zip(*rounds, strict=True)))
+
+
+def plain_updates(build, x, y, lanes, batch_size, **options):
+    """Each lane's change in parameters and in buffers, as `Weights`, and its mean loss."""
+
+    def flat(module):
+        params = [p for p in module.parameters() if p.requires_grad]
+        buffers = [b for b in module.buffers() if b.dtype != torch.bool]
+        return [
+            torch.cat([torch.empty(0), *(t.detach().flatten().double() for t in part)]) for part in (params, buffers)
+        ]
+
+    changes, losses = [], []
     for i in range(len(lanes)):
         hyper = {name: float(values[i]) for name, values in lanes.hyper.items()}
-        client, loss = plain_client(module, x, y, batches_of(lanes, i, batch_size), **hyper, adam=adam, loss=plain_loss)
-        changes = [after - before for after, before in zip(model.weights_of(client), start, strict=True)]
-        for total, change in zip(expected, changes, strict=True):
-            total[lanes.group[i]] += lanes.weight[i] * change
-        found = trained.lanes[i, [2, 4]].tolist()
-        np.testing.assert_allclose(found, [loss, changes[0].norm().item()], rtol=10 * atol, atol=atol)
-    weight = max(1, np.bincount(lanes.group, lanes.weight).max())
-    for found, total in zip(trained.sums, expected, strict=True):
-        torch.testing.assert_close(found / weight, total / weight, atol=atol, rtol=0)
+        client, loss = plain_client(build(), x, y, batches_of(lanes, i, batch_size), **hyper, **options)
+        changes.append([after - before for after, before in zip(flat(client), flat(build()), strict=True)])
+        losses.append(loss)
+    return Weights(*map(torch.stack, zip(*changes, strict=True))), losses
+
+
+def assert_matches_plain_loop(build, x, y, lanes, batch_size, *, adam=False, plain_loss=None, atol=1e-5, **options):
+    """Each client's weights, buffers and loss, and the weighted mean of each group's clients."""
+    trainer = make_trainer(build, x, y, lanes, batch_size, adam=adam, **options)
+    trained = run(trainer, lanes, norms=True)
+    expected, losses = plain_updates(build, x, y, lanes, batch_size, adam=adam, loss=plain_loss)
+    np.testing.assert_allclose(trained.lanes.loss.cpu(), losses, rtol=10 * atol, atol=atol)
+    np.testing.assert_allclose(trained.lanes.norm.cpu(), expected.params.norm(dim=1), rtol=10 * atol, atol=atol)
+    mixing = torch.tensor((np.arange(lanes.group.max() + 1)[:, None] == lanes.group) * lanes.weight)
+    weight = max(1, mixing.sum(1).max())
+    for sums, clients, changes in zip(trained.sums, each_clients_update(trainer, lanes), expected, strict=True):
+        torch.testing.assert_close(clients.double(), changes.double(), atol=atol, rtol=0)
+        torch.testing.assert_close(sums.cpu().double() / weight, mixing @ changes.double() / weight, atol=atol, rtol=0)
     return trainer, trained

@@ -2,9 +2,9 @@ import numpy as np
 import torch
 import torchvision.transforms.functional as TF
 
-from vmfl import keys
 from vmfl.data.augment import Augment
 from vmfl.data.feed import Feed
+from vmfl.utils import keys
 
 IMAGES = torch.randint(1, 256, (40, 12, 16, 3), generator=torch.Generator().manual_seed(0)).float()
 KEYS = keys.bits(1, torch.arange(40))

@@ -8,8 +8,9 @@ import torch
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from vmfl import grid, loading, models
+from vmfl import models
 from vmfl.cli import main
+from vmfl.config import grid, loading
 
 
 @pytest.fixture

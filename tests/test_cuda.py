@@ -1,23 +1,27 @@
 """The CUDA path. What needs no card runs everywhere; the rest is marked `gpu`."""
 
+import gc
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 import zoo
-from oracle import assert_matches_plain_loop, make_lanes, make_trainer, run
+from oracle import NO_ACCELERATIONS, assert_matches_plain_loop, make_lanes, make_trainer, run
 from same import assert_same_run
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 import vmfl
 from vmfl.data.augment import Augment
 from vmfl.data.feed import Feed
-from vmfl.engine import chunk, graphs, tuning
+from vmfl.engine import chunk, fast
+from vmfl.engine.fast.cuda import cuda_graphs
 from vmfl.engine.model import Model
-from vmfl.engine.trace import Observer
+from vmfl.engine.updates import fold
+from vmfl.engine.work import Observer
 from vmfl.policies import POLICIES
+from vmfl.utils.nested import tensors_in
 
 SIZES = [30, 9, 14, 3, 22, 17, 5]
 
@@ -37,21 +41,50 @@ def assert_graphs_follow_their_inputs(trainer, eager):
         torch.testing.assert_close(
             found.sample_losses.cpu(), expected.sample_losses, atol=1e-4, rtol=1e-4, equal_nan=True
         )
-        losses.append(float(found.lanes[0, 2]))
+        losses.append(float(found.lanes.loss[0]))
     assert len(set(losses)) == 3
-    assert all(program.replay._graphs for program in trainer._programs.values())
+    assert trainer.path.used == ["cuda_graphs"] and cuda_graphs.STORE.captured[trainer.path.trainer.step]
 
 
-@pytest.mark.parametrize("factory", [dropout_mlp, zoo.batch_norm_1d])
-def test_graphs_keep_to_fixed_memory_and_fixed_widths(monkeypatch, factory):
+@pytest.fixture(autouse=True)
+def no_graphs_left_over():
+    yield
+    cuda_graphs.STORE.clear()
+
+
+@pytest.fixture
+def graphs_on_the_cpu(monkeypatch):
     """The stand-in for a graph runs again on the very tensors that it was captured with, as a graph does."""
-    monkeypatch.setattr(graphs, "capture", lambda work, pool: work)
-    monkeypatch.setattr(graphs, "new_pool", lambda: None)
+    monkeypatch.setattr(fast, "load", lambda device, without: [cuda_graphs.CudaGraphs] * ("cuda_graphs" not in without))
+    monkeypatch.setattr(cuda_graphs.Store, "capture", lambda self, work: work)
+    monkeypatch.setattr(cuda_graphs, "_refusing_to_wait", nullcontext)
+
+
+@pytest.mark.accelerations
+@pytest.mark.parametrize("factory", [dropout_mlp, zoo.batch_norm_1d])
+def test_graphs_keep_to_fixed_memory_and_fixed_widths(graphs_on_the_cpu, factory):
     case, lanes = zoo.case(factory, zoo.VECTOR, sum(SIZES)), make_lanes(SIZES, 4, momentum=0.9, weight_decay=0.01)
-    trainer, eager = (make_trainer(*case, lanes, 4, width=8, fast=fast) for fast in (True, False))
-    program = trainer.program(trainer._tuned)
-    trainer._programs[trainer._tuned] = replace(program, replay=graphs.Graphs(program.replay, 8))
+    trainer, eager = (make_trainer(*case, lanes, 4, width=8, without=off) for off in ((), NO_ACCELERATIONS))
     assert_graphs_follow_their_inputs(trainer, eager)
+
+
+@pytest.mark.accelerations
+def test_a_failed_capture_keeps_its_graph_and_no_garbage_is_collected_during_one(monkeypatch):
+    collecting = []
+
+    @contextmanager
+    def capturing(graph, **options):
+        collecting.append(gc.isenabled())
+        yield
+
+    stand_ins = {"graph": capturing, "stream": nullcontext, "synchronize": lambda: None}
+    for name in ("CUDAGraph", "Stream", "current_stream", "graph_pool_handle", *stand_ins):
+        monkeypatch.setattr(torch.cuda, name, stand_ins.get(name, object))
+    store = cuda_graphs.Store()
+    store.capture(lambda: None)
+    with pytest.raises(ZeroDivisionError):
+        store.capture(lambda: 1 / 0)
+    assert len(store.graphs) == 2 and collecting == [False, False] and gc.isenabled()
 
 
 def test_a_chunk_never_reads_the_device_or_mixes_in_host_tensors():
@@ -59,11 +92,7 @@ def test_a_chunk_never_reads_the_device_or_mixes_in_host_tensors():
 
     class OneDevice(Observer):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            devices = {
-                leaf.device.type
-                for leaf in tree_leaves((args, kwargs))
-                if isinstance(leaf, torch.Tensor) and leaf.dim()
-            }
+            devices = {leaf.device.type for leaf in tensors_in((args, kwargs)) if leaf.dim()}
             assert len(devices) <= 1, function
             return function(*args, **(kwargs or {}))
 
@@ -75,63 +104,78 @@ def test_a_chunk_never_reads_the_device_or_mixes_in_host_tensors():
     module, x, y = zoo.case(model, zoo.IMAGE, 20)
     lanes = make_lanes([13, 7], 4, group=[0, 1], momentum=0.9, prox_mu=0.1)
     trainer, meta = make_trainer(module, x, y, lanes, 4, width=2), torch.device("meta")
-    on_meta = Model(module, meta)
+    on_meta = Model(trainer.model.factory, meta)
     feed = Feed(np.zeros((20, 8, 8, 3), np.uint8), y.numpy(), meta, augment=Augment(flip=True, rotate=5, jitter=0.1))
-    program = trainer._program(trainer._tuned)
-    program = replace(program, step=replace(program.step, model=on_meta), feed=feed)
-    starts = {
-        name: tensor.expand(2, *tensor.shape) for name, tensor in on_meta.tensors(on_meta.weights_of(module)).items()
-    }
+    step = replace(trainer.bare.step, forward=replace(trainer.bare.step.forward, model=on_meta))
+    weights = on_meta.tensors(on_meta.weights_of(module()))
+    starts = {name: tensor.expand(2, *tensor.shape) for name, tensor in weights.items()}
+    on_meta.instance(training=True)
     with OneDevice():
-        outcome = program(starts, lanes, norms=True, sample_losses=True)
-    assert outcome.lanes.shape == (2, 6) and outcome.lanes.is_meta
+        folded = fold(lanes, replace(trainer.bare, step=step, feed=feed)(starts, lanes), norms=True, sample_losses=True)
+    assert folded.lanes.norm.shape == (2,) and folded.lanes.norm.is_meta
 
 
 def test_chunks_halve_when_memory_runs_out(monkeypatch, caplog):
-    allocate = chunk.Program.allocate
+    begin = chunk.Chunk.__init__
 
-    def limited(self, starts, group, hyper):
-        if len(group) > 3:
+    def limited(self, trainer, starts, lanes, layout):
+        if len(lanes) > 3:
             raise torch.OutOfMemoryError
-        return allocate(self, starts, group, hyper)
+        begin(self, trainer, starts, lanes, layout)
 
-    monkeypatch.setattr(chunk.Program, "allocate", limited)
+    monkeypatch.setattr(chunk.Chunk, "__init__", limited)
     trainer, _ = assert_matches_plain_loop(*zoo.case(zoo.mlp, zoo.VECTOR, 96), make_lanes([6] * 16, 4), 4, width=8)
-    assert trainer.execution.width == 2 and "halving" in caplog.text
-
-
-def test_a_wrong_first_step_falls_back_and_says_so(monkeypatch, caplog):
-    traced = tuning.traced
-
-    def wrong(program):
-        replay = traced(program).replay
-        return replace(program, replay=lambda fixed, *rest: replay(fixed | {"lr": 1.1 * fixed["lr"]}, *rest))
-
-    monkeypatch.setattr(tuning, "traced", wrong)
-    assert_matches_plain_loop(*zoo.case(zoo.mlp, zoo.VECTOR, 12), make_lanes([6, 6], 4), 4)
-    assert "falling back to eager steps (its first step differs" in caplog.text
-
-
-@pytest.fixture
-def full_fp32(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    assert trainer.execution.width == 2 and "halving" in caplog.text and not trainer.execution.without
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("options", [{"unfold": False}, {"unfold": True}, {"width": 1}, {"fast": False}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"width": 1}, {"without": NO_ACCELERATIONS}, {"plain": True}], ids=lambda o: str([*o])
+)
 @pytest.mark.parametrize("name", zoo.BATCHABLE)
-def test_the_gpu_gives_the_plain_loops_result(name, options, full_fp32, caplog):
-    lanes = make_lanes(SIZES, 8, epochs=2, lr=0.02, momentum=0.5, weight_decay=0.01, prox_mu=0.1)
+def test_the_gpu_gives_the_plain_loops_result(name, options, caplog):
+    lanes = make_lanes(SIZES[:4], 8, epochs=2, lr=0.02, momentum=0.5, weight_decay=0.01, prox_mu=0.1)
     assert_matches_plain_loop(*zoo.case(*zoo.BATCHABLE[name], sum(SIZES)), lanes, 8, device="cuda", **options)
     assert not caplog.records
 
 
 @pytest.mark.gpu
+@pytest.mark.accelerations
 def test_real_graphs():
     case, lanes = zoo.case(dropout_mlp, zoo.VECTOR, sum(SIZES)), make_lanes(SIZES, 4, momentum=0.9, weight_decay=0.01)
     assert_graphs_follow_their_inputs(
-        make_trainer(*case, lanes, 4, device="cuda"), make_trainer(*case, lanes, 4, fast=False)
+        make_trainer(*case, lanes, 4, device="cuda"), make_trainer(*case, lanes, 4, without=NO_ACCELERATIONS)
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.accelerations
+def test_a_model_that_vmap_loops_over_keeps_its_graphs(caplog):
+    def model():
+        return nn.utils.parametrizations.weight_norm(nn.Linear(64, 3))
+
+    trainer, _ = assert_matches_plain_loop(*zoo.case(model, zoo.VECTOR, 39), make_lanes([30, 9], 4), 4, device="cuda")
+    assert trainer.path.used == ["cuda_graphs"] and not caplog.records
+
+
+@pytest.mark.gpu
+@pytest.mark.accelerations
+def test_a_step_that_waits_for_the_device_trains_without_graphs(caplog):
+    class Uploading(nn.Linear):
+        def forward(self, x):
+            return super().forward(x * torch.full((64,), 0.5).to(x.device))
+
+    case = zoo.case(lambda: Uploading(64, 3), zoo.VECTOR, 39)
+    assert_matches_plain_loop(*case, make_lanes([30, 9], 4), 4, device="cuda")
+    assert "without cuda_graphs" in caplog.text
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "bf16"])
+def test_metrics_may_use_numpy(train, precision, caplog):
+    metrics = {"right": lambda outputs, targets: outputs.numpy().argmax(1) == targets.numpy()}
+    result = train({"device": "cuda", "precision": precision, "tasks.a.metrics": metrics, "eval.holdout": 0.2})
+    assert result.final["a/right"] == pytest.approx(result.final["a/accuracy"]) and not caplog.records
 
 
 @pytest.mark.gpu

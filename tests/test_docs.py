@@ -14,9 +14,10 @@ import yaml
 from PIL import Image
 
 import vmfl
-from vmfl import grid, loading
 from vmfl.cli import main
-from vmfl.config import Config, Local, Task
+from vmfl.config import grid, loading
+from vmfl.config.schema import Config, Local, Task
+from vmfl.engine.fast import ACCELERATIONS
 from vmfl.policies import POLICIES
 
 ROOT = Path(__file__).parent.parent
@@ -120,3 +121,11 @@ def test_imports_go_down_the_architectures_table():
             found = re.findall(r"from vmfl(?:\.(\w+)| import (.*))", path.read_text("utf-8"))
             imported = {name for one, many in found for name in re.findall(r"\w+", one or many)} - {"__version__"}
             assert not [name for name in imported if levels[name] < levels[own]], path
+
+
+def test_only_the_accelerations_name_an_acceleration():
+    for path in (ROOT / "vmfl").rglob("*.py"):
+        if "fast" not in path.relative_to(ROOT).parts:
+            code = path.read_text("utf-8")
+            assert "vmfl.engine.fast." not in code and not [name for name in ACCELERATIONS if f'"{name}"' in code], path
+    assert not [name for name in ACCELERATIONS if f"| `{name}` |" not in PAGES["architecture.md"].read_text("utf-8")]

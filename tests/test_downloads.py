@@ -13,7 +13,7 @@ import pytest
 
 from vmfl.data import downloads
 from vmfl.data.sources import load
-from vmfl.errors import VmflError
+from vmfl.utils.errors import VmflError
 
 IMAGES = np.arange(3 * 5 * 6, dtype=np.uint8).reshape(3, 5, 6)
 

@@ -1,4 +1,5 @@
-import copy
+"""Every level of the engine against `oracle.py`."""
+
 import random
 import types
 
@@ -9,16 +10,33 @@ import torch.nn.functional as F
 import zoo
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracle import assert_matches_plain_loop, make_lanes, make_trainer, run
+from oracle import (
+    NO_ACCELERATIONS,
+    assert_matches_plain_loop,
+    each_clients_update,
+    make_lanes,
+    make_trainer,
+    plain_updates,
+    request_for,
+    run,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from zoo import Odd
 
+from vmfl.engine.intercept import Intercept
 from vmfl.engine.losses import Loss
-from vmfl.engine.span import choose_spans
-from vmfl.engine.trace import Observer
+from vmfl.engine.noise import keyed_noise
+from vmfl.engine.work import Observer
+from vmfl.engine.workers import Workers
 
 pytestmark = pytest.mark.filterwarnings("error")
-PATHS = {"stacked": {"width": 3}, "solo": {"width": 1}, "eager": {"width": 3, "fast": False}}
+PATHS = {
+    "accelerated": {"width": 3},
+    "one lane": {"width": 1},
+    "stacked": {"width": 3, "without": NO_ACCELERATIONS},
+    "plain": {"plain": True},
+}
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -27,10 +45,8 @@ def test_every_path_gives_the_plain_loops_result(name, path, caplog):
     caplog.set_level("DEBUG", "vmfl")
     lanes = make_lanes([5, 8, 1, 19, 11], 8, epochs=2, lr=0.05)
     module, x, y = zoo.case(*zoo.BATCHABLE[name], 44)
-    before = copy.deepcopy(module.state_dict())
     assert_matches_plain_loop(module, x, y, lanes, 8, **PATHS[path])
     assert not caplog.records  # nothing fell back
-    torch.testing.assert_close(module.state_dict(), before, atol=0, rtol=0)
 
 
 @settings(max_examples=25, deadline=None, derandomize=True, database=None)
@@ -57,13 +73,13 @@ def test_sizes_0_1_7_33_take_0_1_1_2_steps():
     lanes = make_lanes([0, 1, 7, 33], 32, momentum=0.9, weight_decay=0.01)
     _, trained = assert_matches_plain_loop(*zoo.case(zoo.mlp, zoo.VECTOR, 41), lanes, 32)
     assert lanes.steps.tolist() == [0, 1, 1, 2]
-    assert trained.lanes[:, 0].tolist() == [0, 1, 7, 33]
+    assert trained.lanes.samples.tolist() == [0, 1, 7, 33]
 
 
 def test_a_lone_sample_that_batch_norm_cannot_take_is_skipped():
     lanes = make_lanes([65, 1], 64)
     _, trained = assert_matches_plain_loop(*zoo.case(zoo.batch_norm_1d, zoo.VECTOR, 66), lanes, 64)
-    assert trained.lanes[:, :2].tolist() == [[64, 65], [0, 0]]
+    assert trained.lanes.samples.tolist() == [64, 0] and trained.lanes.weight.tolist() == [65, 0]
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -76,71 +92,14 @@ def test_a_batch_of_one_image_is_normalised_rightly(norm, path):
     assert_matches_plain_loop(*zoo.case(model, zoo.IMAGE, 6), make_lanes([5, 1], 4), 4, **PATHS[path])
 
 
-@pytest.mark.parametrize("width", [1, 3, 7])
-def test_small_clients_share_their_dense_weights(width):
-    lanes = make_lanes([3, 9, 12, 5, 7, 8, 2], 4, epochs=2, lr=[0.1, 0.2, 0.1, 0.05, 0.1, 0.1, 0.3])
-    trainer, _ = assert_matches_plain_loop(*zoo.case(zoo.mlp, zoo.VECTOR, 46), lanes, 4, width=width)
-    assert all(form.shared == ("0.weight", "2.weight") and p.replay for form, p in trainer._programs.items())
-
-
-def wide_images():
-    return nn.Sequential(nn.Flatten(), nn.Linear(768, 20), nn.Tanh(), nn.Linear(20, 3))
-
-
-def wide_with_batch_norm():
-    return nn.Sequential(nn.Flatten(), nn.Linear(768, 20, bias=False), nn.BatchNorm1d(20), nn.Linear(20, 3))
-
-
-@pytest.mark.parametrize(
-    "hyper", [{}, {"weight_decay": 0.1, "prox_mu": [0, 1, 2, 0, 1]}, {"momentum": 0.5, "prox_mu": 1}]
-)
-@pytest.mark.parametrize(("model", "width"), [(wide_images, 1), (wide_images, 3), (wide_with_batch_norm, 3)])
-def test_many_epochs_train_the_first_layer_in_the_span_of_the_samples(model, width, hyper, caplog, monkeypatch):
-    monkeypatch.setattr("vmfl.engine.span._CHUNK", -1e9)  # it pays even for so few lanes
-    lanes = make_lanes([5, 13, 1, 37, 14], 8, epochs=4, group=[0, 1, 0, 1, 2], lr=0.01, **hyper)
-    trainer, _ = assert_matches_plain_loop(*zoo.case(model, (3, 16, 16), 70), lanes, 8, width=width)
-    assert all(form.inlet and program.replay for form, program in trainer._programs.items()) and not caplog.records
-
-
-def test_a_span_is_for_small_clients_with_several_epochs():
-    def classes(sizes, epochs):
-        lanes = make_lanes(sizes, 10, epochs)
-        return choose_spans(lanes, 10 * lanes.steps, {"weight": torch.Size([10, 784])}, "weight").classes.tolist()
-
-    assert classes([20] * 40 + [60] * 20 + [2000], 10) == [1] * 40 + [2] * 20 + [0]
-    assert classes([20] * 40, 1) == [0] * 40
-
-
 def test_a_weight_that_overflows_leaves_out_only_its_own_lane():
     lanes = make_lanes([6, 6], 4, group=[0, 1])
     trainer = make_trainer(*zoo.case(zoo.mlp, zoo.VECTOR, 12), lanes, 4)
     expected = run(trainer, lanes, cores=1)
     lanes.weight[1] = np.inf
     found = run(trainer, lanes, cores=1)
-    assert found.lanes[:, 5].tolist() == [1, 0] and not found.sums.params[1].any()
+    assert found.lanes.finite.tolist() == [1, 0] and not found.sums.params[1].any()
     torch.testing.assert_close(found.sums.params[0], expected.sums.params[0])
-
-
-def test_convolution_as_a_product_of_patches(caplog):
-    module, x, y = zoo.case(zoo.group_norm, zoo.IMAGE, 20)
-    assert_matches_plain_loop(module, x, y, make_lanes([7, 13], 4), 4, width=2, unfold=True)
-    assert not caplog.records
-
-
-@pytest.mark.parametrize("grad_mode", [torch.enable_grad, torch.no_grad])
-def test_a_large_lstm_keeps_its_fused_kernel(grad_mode, caplog):
-    module, x, y = zoo.case(lambda: zoo.Recurrent(nn.LSTM, hidden=160, num_layers=2), 12, 20)
-    lanes = make_lanes([7, 13], 4)
-    trainer, expected = assert_matches_plain_loop(module, x, y, lanes, 4)
-    with grad_mode():
-        torch.testing.assert_close(run(make_trainer(module, x, y, lanes, 4), lanes).sums.params, expected.sums.params)
-    assert trainer.execution.width == 1 and not caplog.records
-
-
-@pytest.mark.parametrize("reads_input", [False, True])
-def test_a_relu_stays_in_place_only_if_the_model_counts_on_it(reads_input):
-    trainer = make_trainer(*zoo.case(lambda: zoo.InPlace(reads_input), zoo.IMAGE, 8), make_lanes([8], 4), 4)
-    assert trainer.traits.relu_in_place == reads_input
 
 
 def test_a_loss_never_sees_the_trial_without_in_place_relus(caplog):
@@ -168,20 +127,12 @@ def test_the_padding_row_takes_no_gradient_even_if_that_is_nan(sparse, caplog):
     assert not caplog.records
 
 
-def test_the_first_step_may_differ_as_much_as_rounding_makes_it(caplog):
+def test_an_audited_step_may_differ_as_much_as_rounding_makes_it(caplog):
     from torchvision.models import shufflenet_v2_x0_5
 
     lanes = make_lanes([32], 32)
     run(make_trainer(*zoo.case(lambda: shufflenet_v2_x0_5(num_classes=3), (3, 32, 32), 64), lanes, 32), lanes)
     assert not caplog.records
-
-
-def test_a_wrong_fast_step_is_dropped(caplog, monkeypatch):
-    monkeypatch.setattr(
-        "vmfl.engine.step.Factors.__new__", lambda cls, *pair: tuple.__new__(cls, (pair[0] * 1.05, pair[1]))
-    )
-    assert_matches_plain_loop(*zoo.case(zoo.mlp, zoo.VECTOR, 30), make_lanes([9, 21], 4, momentum=0.5), 4)
-    assert "its first step differs" in caplog.text
 
 
 def test_resnet18(caplog):
@@ -264,34 +215,46 @@ def test_a_lane_that_blows_up_is_left_out():
         lanes = make_lanes([8, 8, 8], 4, lr=[0.1, np.inf, 0.1], **hyper)
         trainer = make_trainer(module, x, y, lanes, 4, width=3)
         trained, healthy = run(trainer, lanes), run(trainer, lanes.take(np.array([0, 2])))
-        assert trained.lanes[:, [1, 5]].tolist() == [[8, 1], [0, 0], [8, 1]]
+        assert trained.lanes.weight.tolist() == [8, 0, 8] and trained.lanes.finite.tolist() == [1, 0, 1]
         torch.testing.assert_close(trained.sums.params, healthy.sums.params)
 
 
 @pytest.mark.parametrize("path", PATHS)
 def test_bf16_activations_really_are_bf16(path, caplog):
+    class Checked(nn.Sequential):
+        def forward(self, x):
+            for layer in self:
+                x = layer(x)
+                seen.add(x.dtype)
+            return x
+
     seen = set()
-    module, x, y = zoo.case(
-        lambda: nn.Sequential(nn.Linear(64, 16), nn.LayerNorm(16), nn.Linear(16, 3)), zoo.VECTOR, 40
-    )
-    for layer in module:
-        layer.register_forward_hook(lambda _, inputs, output: seen.add(output.dtype))
+    case = zoo.case(lambda: Checked(nn.Linear(64, 16), nn.LayerNorm(16), nn.Linear(16, 3)), zoo.VECTOR, 40)
     lanes = make_lanes([16, 24], 8)
-    exact = run(make_trainer(module, x, y, lanes, 8), lanes)
-    trainer = make_trainer(module, x, y, lanes, 8, bf16=True, **PATHS[path])
+    trainer = make_trainer(*case, lanes, 8, bf16=True, **PATHS[path])
     seen.clear()
-    rough = run(trainer, lanes)
+    run(trainer, lanes)
     assert seen == {torch.bfloat16} and not caplog.records
-    torch.testing.assert_close(rough.lanes[:, 2], exact.lanes[:, 2], rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("name", ["shared", "conv_batch_norm", "group_norm", "lstm", "lookups"])
+def test_each_clients_weights_in_bf16(name, path, caplog):
+    """These models are smooth, so a client's update is within a few of bf16's roundings (2^-8) of the fp32 loop's."""
+    case, lanes = zoo.case(*zoo.BATCHABLE[name], 43), make_lanes([5, 8, 19, 11], 8, lr=0.02)
+    found = each_clients_update(make_trainer(*case, lanes, 8, bf16=True, **PATHS[path]), lanes).params
+    expected = plain_updates(*case, lanes, 8)[0].params
+    errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.min() > 1e-5 and errors.max() < 8 * 2**-8 and not caplog.records
 
 
 def test_per_sample_losses_are_each_samples_own():
     module, x, y = zoo.case(zoo.mlp, zoo.VECTOR, 12)
     lanes = make_lanes([5, 7], 2, lr=0)
     trained = run(make_trainer(module, x, y, lanes, 2), lanes, sample_losses=True)
-    expected = F.cross_entropy(module(x), y, reduction="none").detach()
+    expected = F.cross_entropy(module()(x), y, reduction="none").detach()
     torch.testing.assert_close(trained.sample_losses, expected)
-    torch.testing.assert_close(trained.lanes[0, 3].float(), expected[:5].square().mean())
+    torch.testing.assert_close(trained.lanes.square_loss[0].float(), expected[:5].square().mean())
 
 
 def test_memory_follows_the_chunk():
@@ -304,29 +267,15 @@ def test_memory_follows_the_chunk():
                 self.size = max(self.size, result.numel())
             return result
 
-    from vmfl.engine.model import Weights
-    from vmfl.engine.trainer import Request
-
     module, x, y = zoo.case(zoo.mlp, zoo.VECTOR, 84)
     lanes = make_lanes([4] * 21, 4, momentum=0.5)
     for width in (1, 3, 7):
         trainer = make_trainer(module, x, y, lanes, 4, width=width)
-        start = Weights(*(part[None] for part in trainer.model.weights_of(module)))
-        jobs, _ = trainer.jobs(Request(start, lanes), 1)
+        run(trainer, lanes)
+        attempt = trainer.attempt(request_for(trainer, lanes, round=2), Workers(torch.device("cpu"), 1))
         with Largest() as largest:
-            jobs[0].work()
+            attempt.work[0].work()
         assert largest.size == width * 96 * 80
-
-
-class Odd(nn.Module):
-    def __init__(self, body, **parts):
-        super().__init__()
-        self.body, self.a, self.b, self.head = body, nn.Linear(64, 8), nn.Linear(64, 8), nn.Linear(8, 3)
-        for name, part in parts.items():
-            setattr(self, name, part)
-
-    def forward(self, x):
-        return self.head(self.body(self, x).tanh())
 
 
 def max_norm(self, x):
@@ -370,22 +319,7 @@ ODD = {
 def test_unusual_forward_passes(name, adam, caplog):
     lanes = make_lanes([9, 21], 4, lr=0.05, eps=0.01)
     assert_matches_plain_loop(*zoo.case(ODD[name], zoo.VECTOR, 30), lanes, 4, adam=adam)
-    assert "falling back" not in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("body", "inlet"),
-    [
-        (lambda s, x: s.a(x.view(len(x), 8, 8).flatten(1)), True),
-        (lambda s, x: s.a(x.clamp_max(100)), False),  # changes nothing in the samples tried
-        (lambda s, x: s.a(x.clamp_max_(100)), False),
-        (lambda s, x: s.a(x) + (x[:, :8] > 100), False),
-        (lambda s, x: s.a(x) + s.b(x), False),
-    ],
-)
-def test_only_the_sole_reader_of_the_samples_is_an_inlet(body, inlet):
-    trainer = make_trainer(*zoo.case(lambda: Odd(body), zoo.VECTOR, 8), make_lanes([8], 4), 4)
-    assert trainer.traits.inlet == (("a.weight", (64,)) if inlet else None)
+    assert "from round" not in caplog.text
 
 
 @pytest.mark.parametrize("bundle", [dict, types.SimpleNamespace])
@@ -408,7 +342,8 @@ def test_a_loss_that_couples_samples_is_not_padded():
         return F.cross_entropy(outputs, targets, reduction="none") / (targets[:, None] == targets).sum(1)
 
     module, x, y = zoo.case(zoo.mlp, zoo.VECTOR, 30)
-    y[torch.arange(5) * 7919 % 30] = torch.tensor([0, 1, 2, 2, 2])  # the samples that the survey tries
+    y[:] = 0
+    y[[4, 17, 25]] = torch.tensor([1, 2, 1])  # rare labels, which few batches show
     loss = {"loss": Loss(by_class, False), "plain_loss": lambda *pair: by_class(*pair).mean()}
     assert_matches_plain_loop(module, x, y, make_lanes([11, 19], 8), 8, **loss)
 
@@ -418,7 +353,18 @@ def test_a_changing_tensor_that_cannot_be_averaged_is_refused():
         self.least.copy_(self.least.minimum(x.min()))
         return self.a(x)
 
-    module, x, y = zoo.case(lambda: Odd(observe), zoo.VECTOR, 8)
-    module.register_buffer("least", torch.tensor(torch.inf))
+    module, x, y = zoo.case(lambda: Odd(observe, least=nn.Buffer(torch.tensor(torch.inf))), zoo.VECTOR, 8)
     with pytest.raises(ValueError, match="'least' changes in training"):
         make_trainer(module, x, y, make_lanes([8], 4), 4)
+
+
+def test_keyed_dropout_has_the_right_rate_and_ignores_padding():
+    def masks(rows, key):
+        with Intercept(keyed_noise(torch.tensor(key))):
+            return [F.dropout(torch.ones(rows, 1001), 0.25) for _ in range(2)]
+
+    first, second = masks(100, 1)
+    assert first.unique().tolist() == pytest.approx([0, 4 / 3])
+    for other in (second, masks(100, 2)[0], first.roll(1, 0), first.roll(1, 1)):  # independent of each
+        assert ((first == 0) & (other == 0)).float().mean() == pytest.approx(1 / 16, abs=0.004)
+    assert torch.equal(masks(7, 1)[0], first[:7])

@@ -1,6 +1,6 @@
 import pytest
 
-from vmfl import limits
+from vmfl.experiment import limits
 
 
 def test_the_tightest_cgroup_above_the_process_bounds_its_memory(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from pytest import approx
 from torch import nn
 
 import vmfl
-from vmfl.engine import evaluate
+from vmfl.engine import evaluator
 
 RANDOM = np.random.default_rng(0)
 TOKENS = torch.tensor(RANDOM.integers(9, size=(70, 5)))
@@ -22,7 +22,7 @@ SIGNS = (TABLE[:, 0] > 0).long()
 @pytest.fixture
 def fit(train, monkeypatch):
     """Train and test on the same samples, in several batches. The model is left with the final weights."""
-    monkeypatch.setitem(evaluate._BATCH_BYTES, "cpu", 1)
+    monkeypatch.setitem(evaluator._BATCH_BYTES, "cpu", 1)
 
     def fit(model, x, y, precision="fp32", **task):
         task = {"data": (x, y), "test_data": (x, y), "model": model, "normalize": False} | task

@@ -7,7 +7,7 @@ from same import assert_same_run
 from torch import nn
 
 import vmfl
-from vmfl.engine import evaluate
+from vmfl.engine import evaluator
 
 
 def policy_that_returns(make):
@@ -160,7 +160,7 @@ def test_a_loss_or_metric_that_cannot_work_is_refused(train, setting, message):
 
 
 def test_batch_statistics_are_not_taken_over_one_class(train, blobs, monkeypatch):
-    monkeypatch.setitem(evaluate._BATCH_BYTES, "cpu", 1)
+    monkeypatch.setitem(evaluator._BATCH_BYTES, "cpu", 1)
     data = dict(np.load(blobs))
     order = data["y_train"].argsort()
     data |= {"x_test": data["x_train"][order], "y_test": data["y_train"][order]}

@@ -1,20 +1,20 @@
 import numpy as np
 import pytest
 
-from vmfl.data.partitions import Dirichlet, Holdings, Iid, Lda, PowerLaw, Replacement, Shards
-from vmfl.errors import VmflError
+from vmfl.data.partitions import ClientIndex, Dirichlet, Iid, Lda, PowerLaw, Replacement, Shards
+from vmfl.utils.errors import VmflError
 
 LABELS = np.arange(60_000) % 10
 
 
 def divide(partition, clients, labels=LABELS):
-    holdings = partition.divide(labels, None, clients, np.random.default_rng(0))
-    assert len(holdings.sizes) == clients and holdings.sizes.sum() == len(holdings.samples)
-    return holdings
+    index = partition.divide(labels, None, clients, np.random.default_rng(0))
+    assert len(index.sizes) == clients and index.sizes.sum() == len(index.samples)
+    return index
 
 
-def top_share(holdings):
-    counts = holdings.label_counts(LABELS)
+def top_share(index):
+    counts = index.label_counts(LABELS)
     return (counts.max(1) / counts.sum(1)).mean()
 
 
@@ -25,9 +25,9 @@ def top_share(holdings):
     ids=repr,
 )
 def test_each_sample_is_used_once(partition, clients):
-    holdings = divide(partition, clients)
-    assert (np.sort(holdings.samples) == np.arange(len(LABELS))).all()
-    assert holdings.sizes.min() >= 40
+    index = divide(partition, clients)
+    assert (np.sort(index.samples) == np.arange(len(LABELS))).all()
+    assert index.sizes.min() >= 40
 
 
 def test_an_impossible_minimum_is_refused_by_name():
@@ -52,20 +52,20 @@ def test_shards_give_two_classes_at_most():
 
 @pytest.mark.parametrize("clients", [3, 1003, 20_000])
 def test_power_law_gives_two_neighbouring_classes(clients):
-    holdings = divide(PowerLaw(), clients)
-    held = holdings.label_counts(LABELS) > 0
+    index = divide(PowerLaw(), clients)
+    held = index.label_counts(LABELS) > 0
     assert all(set(np.flatnonzero(held[k])) == {k % 10, (k + 1) % 10} for k in range(clients))
-    assert len(set(holdings.samples.tolist())) == len(holdings.samples)
+    assert len(set(index.samples.tolist())) == len(index.samples)
     if clients == 1003:
-        assert holdings.sizes.min() >= 10 and holdings.sizes.max() > 20 * np.median(holdings.sizes)
+        assert index.sizes.min() >= 10 and index.sizes.max() > 20 * np.median(index.sizes)
 
 
 def test_replacement_feeds_more_clients_than_there_are_samples():
-    holdings = divide(Replacement(size=20, sigma=0.5, alpha=0.01), 70_000)
-    assert holdings.sizes.mean() == pytest.approx(20, rel=0.02) and top_share(holdings) > 0.9
+    index = divide(Replacement(size=20, sigma=0.5, alpha=0.01), 70_000)
+    assert index.sizes.mean() == pytest.approx(20, rel=0.02) and top_share(index) > 0.9
     assert top_share(divide(Replacement(size=500), 100)) < 0.15
 
 
 def test_a_hold_out_is_the_end_of_each_clients_samples():
-    kept, held = Holdings(np.arange(19), np.array([10, 0, 4, 5])).split(0.2)
+    kept, held = ClientIndex(np.arange(19), np.array([10, 0, 4, 5])).split(0.2)
     assert (kept.sizes.tolist(), held.sizes.tolist(), held.samples.tolist()) == ([8, 0, 4, 4], [2, 0, 0, 1], [8, 9, 18])

@@ -5,10 +5,10 @@ import torch
 from pytest import approx
 
 from vmfl import fpc
-from vmfl.errors import VmflError
-from vmfl.keys import Key
 from vmfl.policies import POLICIES, checks, tools
 from vmfl.policies.protocol import Cohort, Feedback, Samples, Updates, View
+from vmfl.utils.errors import VmflError
+from vmfl.utils.keys import Key
 
 NAN = math.nan
 

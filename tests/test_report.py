@@ -14,10 +14,10 @@ import yaml
 from rich.console import Console
 
 import vmfl
-from vmfl.errors import VmflError
-from vmfl.output.report import report
-from vmfl.output.report.uniform import uniform_counts
 from vmfl.output.text import cell
+from vmfl.reports import report
+from vmfl.reports.uniform import uniform_counts
+from vmfl.utils.errors import VmflError
 
 T2 = 4.302653  # Student's t at 97.5%, with two degrees of freedom
 HOSTILE = ["<b>", "$x_$", "=1+1", "a|b", "_a&%", "[red]"]
@@ -27,7 +27,7 @@ HOSTILE = ["<b>", "$x_$", "=1+1", "a|b", "_a&%", "[red]"]
 def no_figures(request, monkeypatch):
     """Drawing is most of the time, so only the tests about figures do it."""
     if "figures" not in request.node.name:
-        monkeypatch.setattr(importlib.import_module("vmfl.output.report"), "pictures", lambda *_: [])
+        monkeypatch.setattr(importlib.import_module("vmfl.reports"), "pictures", lambda *_: [])
 
 
 def write_csv(path, rows):

@@ -15,17 +15,17 @@ from torch import nn
 
 import vmfl
 import vmfl.policies
-from vmfl import runner
+from vmfl.experiment import loop
 from vmfl.output.folder import locked
 from vmfl.output.results import Result
 from vmfl.policies import POLICIES
 
 INTERRUPTING = """
 import os
-import vmfl.runner
+import vmfl.experiment.loop
 from vmfl.policies import POLICIES
 
-vmfl.runner.CHECKPOINT_SECONDS = vmfl.runner.CHECKPOINT_SPACING = 0
+vmfl.experiment.loop.CHECKPOINT_SECONDS = vmfl.experiment.loop.CHECKPOINT_SPACING = 0
 
 
 class Interrupting(POLICIES["oort"]):
@@ -47,7 +47,7 @@ def test_six_rounds_against_three_and_a_resume(train, name):
 @pytest.mark.parametrize(("name", "status"), [("SIGINT", "stopped"), ("SIGTERM", "stopped"), ("SIGKILL", "running")])
 def test_after_a_signal(small, train, tmp_path, monkeypatch, name, status):
     for interval in ("CHECKPOINT_SECONDS", "CHECKPOINT_SPACING"):  # the policy's file changes them
-        monkeypatch.setattr(runner, interval, getattr(runner, interval))
+        monkeypatch.setattr(loop, interval, getattr(loop, interval))
     (tmp_path / "policy.py").write_text(INTERRUPTING)
     (config := tmp_path / "config.yaml").write_text(
         yaml.safe_dump(small | {"policy": "policy.py:Interrupting", "server": "fedadam"})

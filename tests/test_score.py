@@ -3,8 +3,8 @@ import io
 import pandas as pd
 import pytest
 
-from vmfl.errors import VmflError
 from vmfl.scoring import score
+from vmfl.utils.errors import VmflError
 
 # Contributions (samples x speed / cost): 007 has 10 and 10, 7 has 20 and none, Zoë has none and 40.
 CLIENTS = "client,task,samples,speed,cost\n007,a,10,1,1\n007,b,20,1,2\n7,a,40,0.5,1\nZoë,b,30,2.6666666666666665,2\n"

@@ -2,7 +2,7 @@ import pytest
 import torch
 from pytest import approx
 
-from vmfl.server import FedAdagrad, FedAdam, FedAvg, FedAvgM, FedYogi
+from vmfl.aggregation.server import FedAdagrad, FedAdam, FedAvg, FedAvgM, FedYogi
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from torch import nn
 
 import vmfl
 from vmfl import fpc
-from vmfl.loading import configure
+from vmfl.config.loading import configure
 from vmfl.policies import POLICIES
 
 
@@ -37,7 +37,10 @@ def test_whole_rounds_match_a_plain_loop(train, local):
     options = {"adam": True} if "optimizer" in local else local
     expected = copy.deepcopy(model)
     for round in range(3):
-        trained = [plain_client(expected, x, y, [owners == k] * 2, lr=0.1 * 0.5**round, **options)[0] for k in range(3)]
+        trained = [
+            plain_client(copy.deepcopy(expected), x, y, [owners == k] * 2, lr=0.1 * 0.5**round, **options)[0]
+            for k in range(3)
+        ]
         states = [client.state_dict() for client in trained]
         expected.load_state_dict(
             {name: (5 * a + 20 * states[1][name] + 11 * states[2][name]) / 36 for name, a in states[0].items()}
@@ -83,7 +86,7 @@ def test_an_update_that_is_not_finite_is_left_out_and_reported(train):
     result = train({"local.epochs": 3}, config)
     assert result.selections.sort_values("client")["status"].tolist() == ["completed", "diverged", "completed"]
     assert (result.status, result.summary["diverged_updates"]) == ("finished", 1)
-    healthy = [plain_client(model, x, y, [owners == k] * 3, lr=0.1)[0].weight.detach() for k in (0, 2)]
+    healthy = [plain_client(copy.deepcopy(model), x, y, [owners == k] * 3, lr=0.1)[0].weight.detach() for k in (0, 2)]
     torch.testing.assert_close(result.state_dict("t")["weight"], sum(healthy) / 2)
 
 

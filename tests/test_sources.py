@@ -9,7 +9,7 @@ from PIL import Image
 
 import vmfl.data
 from vmfl.data.sources import load
-from vmfl.errors import VmflError
+from vmfl.utils.errors import VmflError
 
 X = np.arange(8.0).reshape(4, 2)
 Y = np.array([0, 1, 0, 1])

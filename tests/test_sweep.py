@@ -11,9 +11,9 @@ from same import assert_same_run
 from torch import nn
 
 import vmfl
-from vmfl.engine import evaluate
-from vmfl.errors import Stopped
+from vmfl.engine import evaluator
 from vmfl.policies import POLICIES
+from vmfl.utils.errors import Stopped
 
 
 @pytest.fixture
@@ -71,7 +71,7 @@ class Scaling(nn.Linear):
     ],
 )
 def test_each_runs_scores_are_those_of_its_own_model(sweep, model, monkeypatch):
-    monkeypatch.setitem(evaluate._BATCH_BYTES, "cpu", 1)
+    monkeypatch.setitem(evaluator._BATCH_BYTES, "cpu", 1)
     x = torch.randn(1000, 64, generator=torch.Generator().manual_seed(0))
     y = x[:, :3].argmax(1)
     data = {"x_train": x[:200], "y_train": y[:200], "x_test": x, "y_test": y}

@@ -6,7 +6,7 @@ import pytest
 
 from vmfl.data.sources import load
 from vmfl.data.tables import read_devices
-from vmfl.errors import VmflError
+from vmfl.utils.errors import VmflError
 
 DEVICES = "client,speed,dropout\n007,0.5,0.001\n7,1.125,0\nZoë,2,1\n"
 SAMPLES = "client,age,colour,label\n10,31,red,tea\n9,45.5,green,café\n007,28,red,tea\n7,52,red,café\n"

@@ -180,8 +180,24 @@ BATCHABLE = {
 
 
 def case(factory, shape, samples, seed=0):
-    """A fresh module, and samples for it."""
+    """A function that builds the module, always with the same weights, and samples for it."""
+
+    def build():
+        torch.manual_seed(seed + 1)
+        return factory()
+
     torch.manual_seed(seed)
     samples = max(samples, 1)
     x = torch.randint(11, (samples, shape)) if isinstance(shape, int) else torch.randn(samples, *shape)
-    return factory(), x, torch.randint(CLASSES, (samples,))
+    return build, x, torch.randint(CLASSES, (samples,))
+
+
+class Odd(nn.Module):
+    def __init__(self, body, **parts):
+        super().__init__()
+        self.body, self.a, self.b, self.head = body, nn.Linear(64, 8), nn.Linear(64, 8), nn.Linear(8, 3)
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, x):
+        return self.head(self.body(self, x).tanh())

@@ -16,7 +16,7 @@ from typing import Any
 from unittest.mock import patch
 
 import vmfl
-from vmfl import runner
+from vmfl.experiment import loop
 from vmfl.output.recorder import Recorder
 from vmfl.output.results import Result
 from vmfl.policies import POLICIES
@@ -67,8 +67,8 @@ def logging(scratch: str) -> Iterator[tuple]:
     for preset, rounds in (("demo", 100), ("demo", 1000), ("large", 50)):
         with ExitStack() as stack:
             spent = timed(stack, Recorder, "open")
-            rounds_spent = timed(stack, runner, "advance")
-            whole = timed(stack, runner, "_play")
+            rounds_spent = timed(stack, loop, "advance")
+            whole = timed(stack, loop, "_play")
             vmfl.train(preset, {"rounds": rounds}, out=mkdtemp(dir=scratch), quiet=True)
         total = whole[0] + spent[0]
         yield f"`{preset}`, {rounds} rounds", f"{total:.1f}", f"{1 - sum(rounds_spent) / total:.1%}"

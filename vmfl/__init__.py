@@ -5,27 +5,27 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vmfl import fpc as fpc
-    from vmfl.catalog import choices as choices
-    from vmfl.errors import VmflError as VmflError
-    from vmfl.keys import Key as Key
-    from vmfl.output.report import report as report
+    from vmfl.aggregation.server import ServerRule as ServerRule
+    from vmfl.api import resume as resume
+    from vmfl.api import schedule as schedule
+    from vmfl.api import sweep as sweep
+    from vmfl.api import train as train
+    from vmfl.config.catalog import choices as choices
     from vmfl.policies import tools as tools
     from vmfl.policies.protocol import Cohort as Cohort
     from vmfl.policies.protocol import Plan as Plan
     from vmfl.policies.protocol import Policy as Policy
+    from vmfl.reports import report as report
     from vmfl.scoring import score as score
-    from vmfl.server import ServerRule as ServerRule
-    from vmfl.study import resume as resume
-    from vmfl.study import schedule as schedule
-    from vmfl.study import sweep as sweep
-    from vmfl.study import train as train
+    from vmfl.utils.errors import VmflError as VmflError
+    from vmfl.utils.keys import Key as Key
 
 __version__ = "0.1.0"
 _HOMES = {
-    **dict.fromkeys(("train", "schedule", "sweep", "resume"), "study"),
+    **dict.fromkeys(("train", "schedule", "sweep", "resume"), "api"),
     **dict.fromkeys(("Policy", "Cohort", "Plan"), "policies.protocol"),
-    **{"report": "output.report", "score": "scoring", "choices": "catalog", "ServerRule": "server"},
-    **{"Key": "keys", "VmflError": "errors", "tools": "policies"},
+    **{"report": "reports", "score": "scoring", "choices": "config.catalog", "ServerRule": "aggregation.server"},
+    **{"Key": "utils.keys", "VmflError": "utils.errors", "tools": "policies"},
 }
 __all__ = ["fpc", *_HOMES]
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from vmfl.errors import Stopped, VmflError
+from vmfl.utils.errors import Stopped, VmflError
 
 app = typer.Typer(
     help="A fast, exact simulator of federated learning.",
@@ -46,7 +46,7 @@ _OPTION_KEYS = {"clients": "clients", "rounds": "rounds", "per_round": "per_roun
 
 
 def _pairs(texts: list[str] | None, option: str, form: str = "{}") -> dict[str, Any]:
-    from vmfl.loading import parse
+    from vmfl.config.loading import parse
 
     pairs = {}
     for text in texts or ():
@@ -81,11 +81,9 @@ def single(
     sets: Sets = None,
     out: Out = None,
 ) -> None:
-    from vmfl import study
+    from vmfl import api
 
-    _exit(
-        (study.train if context.info_name == "train" else study.schedule)(config, _overrides(context.params), out=out)
-    )
+    _exit((api.train if context.info_name == "train" else api.schedule)(config, _overrides(context.params), out=out))
 
 
 @app.command()
@@ -110,12 +108,12 @@ def sweep(
     out: Out = None,
 ) -> None:
     """Run variants x grid x seeds as stacked jobs."""
-    from vmfl import study
+    from vmfl import api
 
     axes = {"grid": _pairs(grid, "--grid", "[{}]"), "variants": _pairs(variant, "--variant") or None, "seeds": seeds}
     how = {"training": not no_training, "dry_run": dry_run, "scheduler": scheduler, "workers": workers}
     options: dict[str, Any] = axes | how
-    _exit(study.sweep(config, _overrides(context.params), out=out, **options))
+    _exit(api.sweep(config, _overrides(context.params), out=out, **options))
 
 
 @app.command()
@@ -131,9 +129,9 @@ def resume(
     workers: WorkerCount = None,
 ) -> None:
     """Finish or extend a run or a sweep."""
-    from vmfl import study
+    from vmfl import api
 
-    _exit(study.resume(folder, _overrides(context.params), scheduler=scheduler, workers=workers))
+    _exit(api.resume(folder, _overrides(context.params), scheduler=scheduler, workers=workers))
 
 
 @app.command()
@@ -148,7 +146,7 @@ def report(
     """Make tables and figures of runs and sweeps."""
     from rich.console import Console
 
-    from vmfl.output.report import report
+    from vmfl.reports import report
 
     report(folders, out, baseline=baseline, target=target, at=at, last=last).show(Console())
 
@@ -175,7 +173,7 @@ def score(
 @app.command("list")
 def list_choices() -> None:
     """Show the presets, policies, models, data sets, partitions and server rules."""
-    from vmfl.catalog import choices
+    from vmfl.config.catalog import choices
 
     for kind, entries in choices().items():
         print(f"{kind.capitalize()}:", *(f"  {name:<22}{text}" for name, text in entries.items()), "", sep="\n")

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from vmfl.lazy import torch
+from vmfl.utils.lazy import torch
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -8,9 +8,9 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from vmfl.choice import load
-from vmfl.errors import VmflError, brief
-from vmfl.lazy import torch
+from vmfl.utils.choices import load
+from vmfl.utils.errors import VmflError, brief
+from vmfl.utils.lazy import torch
 
 if TYPE_CHECKING:
     from torch.nn import Module

@@ -7,8 +7,8 @@ import pandas as pd
 
 from vmfl import fpc
 from vmfl.data.tables import Table, TableSource, read_table
-from vmfl.errors import VmflError
-from vmfl.lazy import torch
+from vmfl.utils.errors import VmflError
+from vmfl.utils.lazy import torch
 
 
 @dataclass(frozen=True)

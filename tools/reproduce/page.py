@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from vmfl.output.report.figures import STYLE, compose, styles
-from vmfl.output.report.scores import interval, scale
+from vmfl.reports.figures import STYLE, compose, styles
+from vmfl.reports.scores import interval, scale
 
 ALPHA = "partition.alpha"
 TITLES = {

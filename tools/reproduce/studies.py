@@ -11,13 +11,13 @@ import pandas as pd
 import torch
 
 import vmfl
-from vmfl.config import flattened
+from vmfl.config.schema import flattened
 from vmfl.data import sources
 from vmfl.models import fedavgm_cnn
-from vmfl.output.report import report
-from vmfl.output.report.runs import Run, find_runs
-from vmfl.output.report.scores import Reading, read
 from vmfl.output.results import Result
+from vmfl.reports import report
+from vmfl.reports.runs import Run, find_runs
+from vmfl.reports.scores import Reading, read
 
 FAIRNESS = ("cifar10/client_mean", "gtsrb/client_mean", "accuracy", "fpc_inter", "fpc_intra", "fpc_mean", "sim_time")
 

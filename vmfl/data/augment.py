@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from vmfl import keys
-from vmfl.choice import Settings
-from vmfl.lazy import torch
+from vmfl.utils import keys
+from vmfl.utils.choices import Settings
+from vmfl.utils.lazy import torch
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -18,7 +18,7 @@ from filelock import FileLock
 from PIL import Image
 
 from vmfl.data.images import pixels
-from vmfl.errors import VmflError, brief
+from vmfl.utils.errors import VmflError, brief
 
 TIMEOUT = 30  # seconds of silence from a server
 

@@ -8,7 +8,7 @@ import pandas as pd
 
 from vmfl.data.splits import Split, natural_order
 from vmfl.data.tables import TEXT, Table, TableSource, column_key, read_table
-from vmfl.errors import VmflError
+from vmfl.utils.errors import VmflError
 
 MAX_CATEGORIES = 100
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-")  # among numbers, these stand for a missing one

@@ -24,6 +24,11 @@ def picker(rows: np.ndarray, device: torch.device) -> Callable[[Tensor], Tensor]
     return partial(torch.index_select, dim=0, index=upload(rows, device))
 
 
+def channels_first(x: Tensor) -> Tensor:
+    """In the memory layout that a module expects. `contiguous` alone leaves images of one channel channels-last."""
+    return x.contiguous().flatten(1).view(x.shape) if x.dim() == 4 else x.contiguous()
+
+
 class Feed:
     def __init__(
         self,

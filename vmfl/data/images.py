@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from vmfl.data.splits import Split, channels_last
-from vmfl.errors import VmflError, brief
+from vmfl.utils.errors import VmflError, brief
 
 SUFFIXES = (".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 TEST_FOLDERS = ("test", "val", "valid", "validation")

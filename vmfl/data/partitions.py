@@ -6,16 +6,16 @@ from functools import cached_property
 import numpy as np
 from pydantic import Field
 
-from vmfl.choice import Choice, named
-from vmfl.errors import VmflError
-from vmfl.ragged import ranges, starts
+from vmfl.utils.choices import Choice, named
+from vmfl.utils.errors import VmflError
+from vmfl.utils.ragged import ranges, starts
 
 Random = np.random.Generator
 _BLOCK = 2**16  # clients drawn at once, which bounds the temporary arrays
 
 
 @dataclass(frozen=True)
-class Holdings:
+class ClientIndex:
     """Each client's samples, as a range of one index array."""
 
     samples: np.ndarray
@@ -26,16 +26,16 @@ class Holdings:
         return starts(self.sizes)
 
     @classmethod
-    def of(cls, owners: np.ndarray, clients: int, random: Random) -> "Holdings":
+    def of(cls, owners: np.ndarray, clients: int, random: Random) -> "ClientIndex":
         """From each sample's owner, or -1 for none. A client's samples come in random order."""
         order = random.permutation(np.flatnonzero(owners >= 0))
         return cls(order[np.argsort(owners[order], kind="stable")], np.bincount(owners[order], minlength=clients))
 
-    def split(self, share: float) -> tuple["Holdings", "Holdings"]:
+    def split(self, share: float) -> tuple["ClientIndex", "ClientIndex"]:
         """What remains, and the last `share` of each client's samples, rounded down."""
         held = (self.sizes * share + 1e-9).astype(np.int64)
         kept = self.sizes - held
-        return Holdings(self.samples[ranges(self.first, kept)], kept), Holdings(
+        return ClientIndex(self.samples[ranges(self.first, kept)], kept), ClientIndex(
             self.samples[ranges(self.first + kept, held)], held
         )
 
@@ -53,7 +53,7 @@ class Holdings:
 class Partition(Choice):
     seed: int | None = Field(None, ge=0)  # pins the partition whatever the run's seed
 
-    def divide(self, labels: np.ndarray, owners: np.ndarray | None, clients: int, random: Random) -> Holdings:
+    def divide(self, labels: np.ndarray, owners: np.ndarray | None, clients: int, random: Random) -> ClientIndex:
         """`labels` are class indices, all 0 where the targets are not classes."""
         raise NotImplementedError
 
@@ -71,9 +71,9 @@ class Iid(Partition):
 
     name = "iid"
 
-    def divide(self, labels: np.ndarray, owners: np.ndarray | None, clients: int, random: Random) -> Holdings:
+    def divide(self, labels: np.ndarray, owners: np.ndarray | None, clients: int, random: Random) -> ClientIndex:
         self._require(1, labels, clients)
-        return Holdings(random.permutation(len(labels)), _equal_parts(len(labels), clients))
+        return ClientIndex(random.permutation(len(labels)), _equal_parts(len(labels), clients))
 
 
 class Dirichlet(Partition):
@@ -84,7 +84,7 @@ class Dirichlet(Partition):
     min_size: int = Field(1, ge=0)
     balance: bool = True  # a client that holds more than the mean gets no further classes
 
-    def divide(self, labels: np.ndarray, owners: np.ndarray | None, clients: int, random: Random) -> Holdings:
+    def divide(self, labels: np.ndarray, owners: np.ndarray | None, clients: int, random: Random) -> ClientIndex:
         self._require(self.min_size, labels, clients)
         owners, sizes = np.empty(len(labels), np.int64), np.zeros(clients, np.int64)
         for members in _classes(labels, random):
@@ -99,10 +99,10 @@ class Dirichlet(Partition):
         lacking = np.maximum(self.min_size - sizes, 0)
         if lacking.any():
             spare = random.multivariate_hypergeometric(np.maximum(sizes - self.min_size, 0), lacking.sum())
-            holdings = Holdings.of(owners, clients, random)
-            moved = holdings.samples[ranges(holdings.first, spare)]
+            index = ClientIndex.of(owners, clients, random)
+            moved = index.samples[ranges(index.first, spare)]
             owners[moved[np.argsort(labels[moved], kind="stable")]] = np.repeat(np.arange(clients), lacking)
-        return Holdings.of(owners, clients, random)
+        return ClientIndex.of(owners, clients, random)
 
 
 class Lda(Partition):
@@ -111,7 +111,7 @@ class Lda(Partition):
     name = "lda"
     alpha: float = Field(0.1, gt=0)
 
-    def divide(self, labels: np.ndarray, owners: np.ndarray | None, clients: int, random: Random) -> Holdings:
+    def divide(self, labels: np.ndarray, owners: np.ndarray | None, clients: int, random: Random) -> ClientIndex:
         """Clients are filled in order, so late ones take what is left."""
         self._require(1, labels, clients)
         members = _classes(labels, random)
@@ -132,7 +132,7 @@ class Lda(Partition):
         owners = np.empty(len(labels), np.int64)
         for own, column in zip(members, counts.T, strict=True):
             owners[own] = np.repeat(np.arange(clients), column)
-        return Holdings.of(owners, clients, random)
+        return ClientIndex.of(owners, clients, random)
 
 
 class Shards(Partition):
@@ -141,13 +141,13 @@ class Shards(Partition):
     name = "shards"
     per_client: int = Field(2, ge=1)
 
-    def divide(self, labels: np.ndarray, owners: np.ndarray | None, clients: int, random: Random) -> Holdings:
+    def divide(self, labels: np.ndarray, owners: np.ndarray | None, clients: int, random: Random) -> ClientIndex:
         self._require(self.per_client, labels, clients)
         shards = clients * self.per_client
         owners = np.empty(len(labels), np.int64)
         dealt = np.repeat(random.permutation(shards) % clients, _equal_parts(len(labels), shards))
         owners[np.concatenate(_classes(labels, random))] = dealt
-        return Holdings.of(owners, clients, random)
+        return ClientIndex.of(owners, clients, random)
 
 
 class PowerLaw(Partition):
@@ -157,7 +157,7 @@ class PowerLaw(Partition):
     sigma: float = Field(2, ge=0, le=20)
     min_per_class: int = Field(5, ge=0)  # or as many as a class can give all its holders
 
-    def divide(self, labels: np.ndarray, owners: np.ndarray | None, clients: int, random: Random) -> Holdings:
+    def divide(self, labels: np.ndarray, owners: np.ndarray | None, clients: int, random: Random) -> ClientIndex:
         self._require(2, labels, clients)
         members, owners = _classes(labels, random), np.full(len(labels), -1)
         for label, own in enumerate(members):
@@ -167,7 +167,7 @@ class PowerLaw(Partition):
                 weights = random.lognormal(0, self.sigma, len(holders))
                 counts = least + (weights / weights.sum() * (len(own) - least * len(holders))).astype(np.int64)
                 owners[own[: counts.sum()]] = np.repeat(holders, counts)
-        return Holdings.of(owners, clients, random)
+        return ClientIndex.of(owners, clients, random)
 
 
 class Natural(Partition):
@@ -175,10 +175,10 @@ class Natural(Partition):
 
     name = "natural"
 
-    def divide(self, labels: np.ndarray, owners: np.ndarray | None, clients: int, random: Random) -> Holdings:
+    def divide(self, labels: np.ndarray, owners: np.ndarray | None, clients: int, random: Random) -> ClientIndex:
         if owners is None:
             raise VmflError("partition natural needs each sample's owner: client_train in an .npz, or a client column")
-        return Holdings.of(owners, clients, random)
+        return ClientIndex.of(owners, clients, random)
 
 
 class Replacement(Partition):
@@ -189,18 +189,18 @@ class Replacement(Partition):
     sigma: float = Field(0, ge=0, le=3)  # of log-normal sizes
     alpha: float | None = Field(None, gt=0)  # of each client's label shares; None is IID
 
-    def divide(self, labels: np.ndarray, owners: np.ndarray | None, clients: int, random: Random) -> Holdings:
+    def divide(self, labels: np.ndarray, owners: np.ndarray | None, clients: int, random: Random) -> ClientIndex:
         sizes = np.maximum(self.size * random.lognormal(-(self.sigma**2) / 2, self.sigma, clients), 1).round()
-        holdings = Holdings(np.empty(int(sizes.sum()), np.int32), sizes.astype(np.int64))
+        index = ClientIndex(np.empty(int(sizes.sum()), np.int32), sizes.astype(np.int64))
         members = _classes(labels, random) if self.alpha else [np.arange(len(labels))]
         pool, class_sizes = np.concatenate(members), np.array([len(own) for own in members])
         for begin in range(0, clients, _BLOCK):
-            block = holdings.sizes[begin : begin + _BLOCK]
+            block = index.sizes[begin : begin + _BLOCK]
             counts = random.multinomial(block, _dirichlet(self.alpha or 1, (len(block), len(members)), random))
             label = np.repeat(np.tile(np.arange(len(members)), len(block)), counts.ravel())
             drawn = starts(class_sizes)[label] + (random.random(len(label)) * class_sizes[label]).astype(np.int64)
-            holdings.samples[holdings.first[begin] :][: len(drawn)] = pool[drawn]
-        return holdings
+            index.samples[index.first[begin] :][: len(drawn)] = pool[drawn]
+        return index
 
 
 PARTITIONS = named(Iid, Dirichlet, Lda, Shards, PowerLaw, Natural, Replacement)
@@ -208,8 +208,8 @@ PARTITIONS = named(Iid, Dirichlet, Lda, Shards, PowerLaw, Natural, Replacement)
 
 def _classes(labels: np.ndarray, random: Random) -> list[np.ndarray]:
     """The samples of each class that has any, shuffled."""
-    holdings = Holdings.of(labels, 0, random)
-    return [own for own in np.split(holdings.samples, holdings.first[1:]) if len(own)]
+    index = ClientIndex.of(labels, 0, random)
+    return [own for own in np.split(index.samples, index.first[1:]) if len(own)]
 
 
 def _equal_parts(total: int, parts: int) -> np.ndarray:

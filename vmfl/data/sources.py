@@ -10,7 +10,7 @@ import numpy as np
 
 from vmfl.data.arrays import Arrays
 from vmfl.data.splits import Split, assemble
-from vmfl.errors import VmflError, brief, unknown
+from vmfl.utils.errors import VmflError, brief, unknown
 
 KNOWN = {
     "cifar10": "CIFAR-10: 50,000 colour photographs of 32x32, 10 classes",

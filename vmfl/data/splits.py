@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vmfl.data.arrays import Arrays
-from vmfl.errors import VmflError
+from vmfl.utils.errors import VmflError
 
 HOLD_OUT = 0.2
 CHANNELS = (1, 3, 4)

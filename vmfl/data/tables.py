@@ -20,7 +20,7 @@ import pyarrow as pa
 import pyarrow.compute
 import pyarrow.csv
 
-from vmfl.errors import VmflError, brief, unknown
+from vmfl.utils.errors import VmflError, brief, unknown
 
 TableSource: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 

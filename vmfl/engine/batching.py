@@ -1,5 +1,6 @@
 """Layers that vmap cannot batch, or batches wrongly, restated in operations that it can."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -9,34 +10,55 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vmfl.engine.intercept import Call, Rule
-from vmfl.errors import VmflError
+from vmfl.utils.errors import VmflError
+
+# vmap loops over the lanes inside an operation that it has no rule for, and says so at length each time.
+NO_BATCHING_RULE = "There is a performance drop because we have not yet implemented the batching rule"
 
 
 def batchable(stacked: bool) -> Rule:
-    """One lane alone needs only dense gradients, and the dropout between recurrent layers that fused kernels hide."""
-    cells: dict[str, Call] = {
-        "lstm": _lstm,
-        "gru": _gru,
-        "rnn_tanh": lambda x, h, state: [(x + h).tanh()],
-        "rnn_relu": lambda x, h, state: [(x + h).relu()],
-    }
+    """The rule for the stacked step. A lane that is alone keeps the fused recurrent kernels."""
+    return _INSIDE_VMAP if stacked else _ONE_LANE
 
-    def recurrent(function: Call, cell: Call, call: Call, input: Tensor, *args: Any) -> Any:
-        packed = not isinstance(args[2], bool)
-        if packed or not (stacked or (args[4] and args[5])):
-            return call(function, input, *args)
-        layer = partial(_unrolled, cell, call) if stacked else partial(call, function)
-        return _by_layer(layer, call, input, *args)
 
-    rule: dict[Any, Call] = {
-        getattr(torch, n): partial(recurrent, getattr(torch, n), cell) for n, cell in cells.items()
-    }
-    if not stacked:
-        rule |= {function: partial(_dense, function) for function in (F.embedding, F.embedding_bag)}
+def _attention(
+    call: Call,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if enable_gqa:
+        key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
+    scores = call(torch.matmul, query * (scale or query.shape[-1] ** -0.5), key.mT)
+    if is_causal:
+        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+    if attn_mask is None:
+        weights = scores.softmax(-1)
     else:
-        rule |= {getattr(torch, f"{name}_cell"): partial(_one_step, cell) for name, cell in cells.items()}
-        rule |= {F.embedding: _embedding, F.embedding_bag: _bag}
-    return rule
+        scores = scores.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
+        blind = scores.isneginf().all(-1, keepdim=True)  # a query that may see no key gets zeros
+        weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+    return call(torch.matmul, call(F.dropout, weights.flatten(0, -3), dropout_p).view_as(weights), value)
+
+
+def _attention_if_dropout(call: Call, *args: Any, **options: Any) -> Tensor:
+    if args[4] if len(args) > 4 else options.get("dropout_p"):
+        return _attention(call, *args, **options)
+    return call(F.scaled_dot_product_attention, *args, **options)
+
+
+def _recurrent(function: Call, cell: Call | None, call: Call, input: Tensor, *args: Any) -> Any:
+    """With a `cell`, unrolled in time. Without, fused, but a layer at a time if there is dropout between layers."""
+    packed = not isinstance(args[2], bool)
+    if packed or not (cell or (args[4] and args[5])):
+        return call(function, input, *args)
+    layer = partial(_unrolled, cell, call) if cell else partial(call, function)
+    return _by_layer(layer, call, input, *args)
 
 
 def _dense(function: Call, call: Call, *args: Any, **options: Any) -> Tensor:
@@ -132,3 +154,29 @@ def _unrolled(
         outputs.append(torch.stack(hidden[order], time))
         finals.append(state)
     return torch.cat(outputs, -1) if outputs[1:] else outputs[0], *map(torch.stack, zip(*finals, strict=True))
+
+
+_CELLS: dict[str, Call] = {
+    "lstm": _lstm,
+    "gru": _gru,
+    "rnn_tanh": lambda from_input, from_hidden, state: [(from_input + from_hidden).tanh()],
+    "rnn_relu": lambda from_input, from_hidden, state: [(from_input + from_hidden).relu()],
+}
+WRITTEN_OUT_ATTENTION: Rule = {F.scaled_dot_product_attention: _attention}
+# Fused kernels draw their dropout masks themselves. With this rule, they call `F.dropout` for them.
+VISIBLE_DROPOUT: Rule = {
+    F.scaled_dot_product_attention: _attention_if_dropout,
+    **{getattr(torch, name): partial(_recurrent, getattr(torch, name), None) for name in _CELLS},
+}
+_ONE_LANE: Rule = {
+    **VISIBLE_DROPOUT,
+    **WRITTEN_OUT_ATTENTION,
+    **{function: partial(_dense, function) for function in (F.embedding, F.embedding_bag)},
+}
+_INSIDE_VMAP: Rule = {
+    **WRITTEN_OUT_ATTENTION,
+    **{getattr(torch, name): partial(_recurrent, getattr(torch, name), cell) for name, cell in _CELLS.items()},
+    **{getattr(torch, f"{name}_cell"): partial(_one_step, cell) for name, cell in _CELLS.items()},
+    F.embedding: _embedding,
+    F.embedding_bag: _bag,
+}

@@ -7,9 +7,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from vmfl.errors import VmflError
+from vmfl.engine.python_state import faithful_copy
+from vmfl.utils.errors import VmflError
+from vmfl.utils.nested import map_tensors
+
+Metric = Callable[[Any, Tensor], Any]  # of (outputs, targets)
 
 
 @dataclass(frozen=True)
@@ -19,15 +22,23 @@ class Loss:
 
     def __call__(self, outputs: Any, targets: Tensor) -> Tensor:
         """[batch]. A user's loss may give one number for the batch, which then stands for each of its samples."""
+        values = self.values(outputs, targets)
+        return values.expand(len(targets)) if values.dim() == 0 else sample_means(values, len(targets))
+
+    def values(self, outputs: Any, targets: Tensor) -> Tensor:
+        """In the shape that the function gives them."""
         if self.builtin and not isinstance(outputs, Tensor):
             raise VmflError(f"in training the model returns a {type(outputs).__name__}, which needs a loss of your own")
-        values = self.function(as_expected(outputs), targets).float()
-        return values.expand(len(targets)) if values.dim() == 0 else sample_means(values, len(targets))
+        return self.function(as_expected(outputs), targets).float()
+
+    def copy(self) -> "Loss":
+        """With Python state of its own, if a user's loss keeps any."""
+        return self if self.builtin else Loss(faithful_copy(self.function), builtin=False)
 
 
 def as_expected(outputs: Any) -> Any:
     """Whatever precision and layout the engine ran in, a loss or a metric gets those of the module itself."""
-    return tree_map_only(Tensor, lambda one: (one.float() if one.is_floating_point() else one).contiguous(), outputs)
+    return map_tensors(lambda one: (one.float() if one.dtype == torch.bfloat16 else one).contiguous(), outputs)
 
 
 def sample_means(values: Tensor, samples: int) -> Tensor:
@@ -74,7 +85,7 @@ def accuracy(outputs: Tensor, targets: Tensor, threshold: float = 0) -> Tensor:
 
 
 def _elementwise(function: Callable[..., Tensor]) -> Loss:
-    return Loss(lambda outputs, y: function(outputs.reshape(y.shape), y.to(torch.float32), reduction="none"), True)
+    return Loss(lambda outputs, y: function(outputs.reshape(y.shape), y.to(outputs.dtype), reduction="none"), True)
 
 
 LOSSES = {

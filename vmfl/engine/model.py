@@ -1,20 +1,23 @@
-"""A user's module as a function of flat weights."""
+"""The weights of a user's module as two flat vectors, and the copies of the module that the stacked step runs."""
 
-import copy
+import hashlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
+
+from vmfl.engine.factory import ModuleFactory
+from vmfl.engine.python_state import describe
+
+Tensors = Mapping[str, Tensor]  # by the name of a parameter or buffer
+_EXACT_IN_FLOAT64 = 2**53
 
 
 class Weights(NamedTuple):
-    params: Tensor  # [..., parameters] float32: what is optimised
-    buffers: Tensor  # [..., buffer entries] float64, which holds integer counters exactly: what is only averaged
+    params: Tensor  # [..., parameters], float32 unless the model has float64 ones: what is optimised
+    buffers: Tensor  # [..., buffer entries], float64: what is only averaged, such as BatchNorm's statistics
 
 
 def unflatten(flat: Tensor, shapes: Mapping[str, torch.Size]) -> dict[str, Tensor]:
@@ -27,93 +30,98 @@ def unflatten(flat: Tensor, shapes: Mapping[str, torch.Size]) -> dict[str, Tenso
 class Model:
     """Tied tensors count once. Frozen parameters and masks stay inside the module, shared by all lanes."""
 
-    def __init__(self, module: nn.Module, device: torch.device) -> None:
-        self.module = clone(module).float().to(device)
-        self.device = device
-        params, buffers = _moving_tensors(self.module)
+    def __init__(self, factory: ModuleFactory, device: torch.device) -> None:
+        self.factory, self.device = factory, device
+        params, buffers = _moving_tensors(factory.original)
+        moving = params | buffers
         self.params = {name: tensor.shape for name, tensor in params.items()}
         self.buffers = {name: tensor.shape for name, tensor in buffers.items()}
-        self.dtypes = {name: tensor.dtype for name, tensor in buffers.items()}
-        names = {id(tensor): name for name, tensor in (params | buffers).items()}
-        self._slots = {slot: names[id(tensor)] for slot, tensor in _slots(self.module) if id(tensor) in names}
-        self.bytes = sum(tensor.nbytes for tensor in (params | buffers).values())
+        self.dtypes = {name: tensor.dtype for name, tensor in moving.items()}
+        self.dtype = torch.float64 if any(p.dtype == torch.float64 for p in params.values()) else torch.float32
+        self.bytes = sum(tensor.nbytes for tensor in moving.values())
+        names = {id(tensor): name for name, tensor in moving.items()}
+        self._slots = {f"0.{slot}": names[id(t)] for slot, t in _slots(factory.original) if id(t) in names}
+        huge = {name: tensor.to(device) for name, tensor in _huge_integers(factory.original).items()}
+        self._lost_in_float64 = {name: tensor - tensor.double().long() for name, tensor in huge.items()}
         self._threads = threading.local()
 
     def weights_of(self, module: nn.Module) -> Weights:
-        """The weights of another instance of the same model."""
-        tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+        """The weights of any instance of the model."""
+        tensors = named_tensors(module)
 
         def flatten(names: Mapping[str, torch.Size], dtype: torch.dtype) -> Tensor:
-            pieces = [tensors[name].detach().flatten().to(self.device, dtype) for name in names]
+            pieces = [tensors[name].flatten().to(self.device, dtype) for name in names]
             return torch.cat([torch.empty(0, dtype=dtype, device=self.device), *pieces])
 
-        return Weights(flatten(self.params, torch.float32), flatten(self.buffers, torch.float64))
+        return Weights(flatten(self.params, self.dtype), flatten(self.buffers, torch.float64))
 
     def views(self, weights: Weights) -> dict[str, Tensor]:
         return unflatten(weights.params, self.params) | unflatten(weights.buffers, self.buffers)
 
     def tensors(self, weights: Weights) -> dict[str, Tensor]:
-        """Like `views`, with each buffer in the module's own type."""
+        """Like `views`, with each tensor in the type that the module has it in."""
         tensors = self.views(weights)
         for name, dtype in self.dtypes.items():
             tensors[name] = (tensors[name] if dtype.is_floating_point else tensors[name].round()).to(dtype)
-        return tensors
+        return tensors | {name: tensors[name] + lost for name, lost in self._lost_in_float64.items()}
 
     def state_dict(self, weights: Weights) -> dict[str, Tensor]:
-        module = clone(self.module)
-        params, buffers = _moving_tensors(module)
-        for name, value in self.tensors(weights).items():
-            (params if name in params else buffers)[name].detach().copy_(value)
-        return dict(module.cpu().state_dict())
+        module = self.factory.copy()
+        load_tensors(module, self.tensors(weights))
+        return dict(module.state_dict())
 
-    @property
-    def instance(self) -> nn.Module:
-        """This thread's copy of the module: `functional_call` swaps tensors in and out of it."""
+    def instance(self, training: bool) -> nn.Module:
+        """This thread's copy of the module. Threads cannot share one, since `functional_call` swaps its tensors."""
         if not hasattr(self._threads, "module"):
-            self._threads.module = clone(self.module).train()
-            self._threads.training = True
+            # In a container, because `functional_call` refuses a scripted module at the top.
+            self._threads.module = nn.Sequential(self.factory.copy().to(self.device)).train(training)
             for child in self._threads.module.modules():
                 if isinstance(child, nn.RNNBase):  # on a GPU it would move the lanes' weights to its own buffer
                     vars(child)["flatten_parameters"] = lambda: None
-                    # and it would refuse bf16 inputs before its weights are lowered to match
-                    vars(child)["check_input"] = lambda x, sizes, check=child.check_input: check(x.float(), sizes)
+            accept_bf16(self._threads.module)
+        if self._threads.module.training != training:
+            self._threads.module.train(training)
         return self._threads.module
 
     def reset(self) -> None:
         """Forget whatever forward passes have left in the threads' copies."""
         self._threads = threading.local()
-        self.instance.train()  # made now, or a trace would record its making
 
-    def __call__(self, tensors: Mapping[str, Tensor], x: Tensor, training: bool) -> Any:
-        module = self.instance
-        if self._threads.training != training:
-            self._threads.training = training
-            module.train(training)
-        return self.holding(tensors, lambda: module(x))
+    def slots(self, tensors: Tensors) -> dict[str, Tensor]:
+        """`tensors` by the attributes of `instance` that hold them. A tied tensor is held by several."""
+        return {slot: tensors[name] for slot, name in self._slots.items()}
 
-    def holding(self, tensors: Mapping[str, Tensor], work: Callable[[], Any]) -> Any:
-        """Do `work` while this thread's module has these tensors."""
-        slots = {f"module.{slot}": tensors[name] for slot, name in self._slots.items()}
-        result = functional_call(_Holder(self.instance), slots, (work,), tie_weights=False)
-        for held, name in zip(slots.values(), self._slots.values(), strict=True):
-            if held is not tensors[name] and name in self.buffers:  # assigned, not updated in place
-                tensors[name].copy_(held.detach())
-        return result
+    def keep_assigned_buffers(self, slots: Tensors, tensors: Tensors) -> None:
+        """A forward pass may assign a buffer (`self.mean = ...`) instead of updating it in place."""
+        for slot, name in self._slots.items():
+            if name in self.buffers and slots[slot] is not tensors[name]:
+                tensors[name].copy_(slots[slot].detach())
 
 
-class _Holder(nn.Module):
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.module = module
-
-    def forward(self, work: Callable[[], Any]) -> Any:
-        return work()
+def some_noise(like: Tensor) -> Tensor:
+    """Numbers from -1 to 1 in the shape of `like`: always the same, and quick to make for a large model."""
+    noise = torch.rand(10_007, generator=torch.Generator().manual_seed(0)).mul_(2).sub_(1).to(like.device)
+    return noise.repeat(-(-like.numel() // len(noise)))[: like.numel()].view(like.shape)
 
 
-def clone(module: nn.Module) -> nn.Module:
-    """A deep copy, also of a module that keeps a tensor derived from its parameters, as `weight_norm` does."""
-    values = (value for child in module.modules() for value in vars(child).values())
-    return copy.deepcopy(module, {id(v): v.detach().clone() for v in values if isinstance(v, Tensor) and not v.is_leaf})
+def accept_bf16(module: nn.Module) -> None:
+    """A recurrent layer would refuse bf16 inputs before its weights are lowered to match."""
+    for child in module.modules():
+        if isinstance(child, nn.RNNBase):
+            vars(child)["check_input"] = lambda x, sizes, check=child.check_input: check(
+                x.float() if x.dtype == torch.bfloat16 else x, sizes
+            )
+
+
+def named_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Its parameters and buffers, detached but not copied."""
+    return {name: tensor.detach() for name, tensor in _slots(module)}
+
+
+def load_tensors(module: nn.Module, tensors: Tensors) -> None:
+    own = named_tensors(module)
+    for name, tensor in tensors.items():
+        own[name].copy_(tensor)
 
 
 def fixed_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -122,33 +130,22 @@ def fixed_tensors(module: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in _slots(module) if id(tensor) not in moving}
 
 
-def constants(module: nn.Module) -> Iterator[np.ndarray]:
-    """The content of all that `Weights` leaves inside the module, plain attributes included."""
-    standard = vars(nn.Module())
-    own = [{k: v for k, v in vars(child).items() if k not in standard} for child in module.modules()]
-    return _content([repr(module), fixed_tensors(module), own], depth=7)
-
-
-def _content(value: Any, depth: int) -> Iterator[np.ndarray]:
-    if isinstance(value, Tensor):
-        value = None if value.requires_grad else value.to_dense().flatten().contiguous().view(torch.uint8).numpy()
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        yield value
-    elif value is None or isinstance(value, (int, float, str, bytes, range, slice, np.generic)):
-        yield np.frombuffer(repr(value).encode(), np.uint8)
-    elif depth and not isinstance(value, (nn.Module, type, ModuleType)):
-        if isinstance(value, FunctionType):
-            value = [value.__qualname__, value.__defaults__, *(cell.cell_contents for cell in value.__closure__ or ())]
-        elif not isinstance(value, (list, tuple, set, np.ndarray)):
-            value = (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values()
-        for item in sorted(value, key=repr) if isinstance(value, set) else value:
-            yield from _content(item, depth - 1)
+def constants(module: nn.Module) -> str:
+    """A hash of all that `Weights` leaves inside the module, plain attributes included."""
+    content = describe([fixed_tensors(module), _huge_integers(module)]), describe(module)
+    return hashlib.sha256(repr([repr(module), *([*part.values()] for part in content)]).encode()).hexdigest()
 
 
 def _moving_tensors(module: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     params: dict[str, Tensor] = {name: p for name, p in module.named_parameters() if p.requires_grad}
     buffers = {name: b for name, b in module.named_buffers() if b.dtype != torch.bool and bool(b.isfinite().all())}
     return params, buffers
+
+
+def _huge_integers(module: nn.Module) -> dict[str, Tensor]:
+    """The buffers that float64 would round, such as the multiplier of a hash."""
+    integers = {name: buffer for name, buffer in module.named_buffers() if buffer.dtype == torch.int64}
+    return {name: buffer for name, buffer in integers.items() if (buffer.double().abs() >= _EXACT_IN_FLOAT64).any()}
 
 
 def _slots(module: nn.Module) -> Iterator[tuple[str, Tensor]]:

@@ -1,7 +1,6 @@
 """Dropout and its kin, drawn from a lane's key: the same masks alone or stacked, on any device."""
 
 import itertools
-import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -10,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vmfl import keys
-from vmfl.engine.intercept import Call, Rule, all_lanes
+from vmfl.engine.intercept import Call, Rule
+from vmfl.utils import keys
 
 
 def keyed_noise(key: Tensor) -> Rule:
@@ -28,8 +27,7 @@ def keyed_noise(key: Tensor) -> Rule:
         image = len(shape) == 4  # drawn channels-last, as the activations lie
         *rest, last = [shape[axis] for axis in (0, 2, 3, 1)] if image else shape or (1,)
         words = keys.bits(key, counters([*rest, -(-last // 4)]))
-        # torch 2.11 has no batching rule for a view as another type
-        quarters = all_lanes(True, lambda words: words.view(torch.int16), words)[..., :last]
+        quarters = _Quarters.apply(words)[..., :last]
         # 1 where the 16 bits reach the threshold, else 0; clamping floats is faster than comparing and converting
         mask = quarters.float().sub_(round(p * 2**16) - 2**15 - 1).clamp_min_(0).clamp_max_(1)
         mask = mask.mul_(1 / (1 - p) if p < 1 else 0).to(dtype)
@@ -44,30 +42,6 @@ def keyed_noise(key: Tensor) -> Rule:
         mask = keep_mask([*input.shape[: input.dim() - shared], *[1] * shared], p, input.dtype)
         return input.mul_(mask) if inplace else input * mask
 
-    def attention(
-        call: Call,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        scale: float | None = None,
-        enable_gqa: bool = False,
-    ) -> Tensor:
-        if enable_gqa:
-            key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
-        scores = call(torch.matmul, query * (scale or query.shape[-1] ** -0.5), key.mT)
-        if is_causal:
-            attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-        if attn_mask is None:
-            weights = scores.softmax(-1)
-        else:
-            scores = scores.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
-            blind = scores.isneginf().all(-1, keepdim=True)  # a query that may see no key gets zeros
-            weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
-        return call(torch.matmul, dropout(0, call, weights.flatten(0, -3), dropout_p).view_as(weights), value)
-
     def like(normal: bool, call: Call, input: Tensor, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
         draw = keys.uniform(key, counters(input.shape))
         return (torch.special.ndtri(draw) if normal else draw).to(dtype or input.dtype)
@@ -78,7 +52,22 @@ def keyed_noise(key: Tensor) -> Rule:
         F.dropout2d: partial(dropout, 2),
         F.dropout3d: partial(dropout, 3),
         torch.dropout: lambda call, input, p, train: dropout(0, call, input, p, train),
-        F.scaled_dot_product_attention: attention,
         torch.rand_like: partial(like, False),
         torch.randn_like: partial(like, True),
     }
+
+
+class _Quarters(torch.autograd.Function):
+    """Each 64-bit number as four of 16 bits. In torch 2.11, vmap has no rule of its own for that view."""
+
+    @staticmethod
+    def forward(words: Tensor) -> Tensor:
+        return words.view(torch.int16)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """Whole numbers have no gradient."""
+
+    @staticmethod
+    def vmap(info: Any, axes: Any, words: Tensor) -> tuple[Tensor, int]:
+        return words.movedim(axes[0], 0).view(torch.int16), 0

@@ -1,21 +1,37 @@
 """Local optimisers that step every lane in place, each lane with its own hyper-parameters."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from vmfl.engine.dense import Factors
-from vmfl.engine.span import Picks
-
-Gradient = Tensor | Factors | Picks
+HYPER = ("lr", "momentum", "weight_decay", "prox_mu", "eps")
 ADAM_BETAS = 0.9, 0.999
+
+
+class LaneState(NamedTuple):
+    """All that some lanes carry from step to step. Every tensor is [lanes, ...]."""
+
+    weights: dict[str, Tensor]  # parameters and buffers
+    slots: dict[str, dict[str, Tensor]]  # for each parameter, what the optimiser keeps beside it
+    hyper: dict[str, Tensor]  # the hyper-parameters named in HYPER
+
+
+class UnbuiltGradient(Protocol):
+    """A gradient that is cheaper to add to a tensor than to build."""
+
+    def add_to(self, target: Tensor, scale: Tensor) -> None:
+        """target += scale x the gradient, where `scale` has a number for each lane."""
+
+
+Gradient = Tensor | UnbuiltGradient
 
 
 @dataclass(frozen=True)
 class Optimizer:
-    """Which terms any lane uses. Their values are per-lane tensors: lr, momentum, weight_decay, prox_mu and eps."""
+    """Which terms any lane uses. A lane that does without one has 0 for its hyper-parameter."""
 
     adam: bool = False
     momentum: bool = False
@@ -23,73 +39,79 @@ class Optimizer:
     proximal: bool = False
 
     @property
-    def slots(self) -> tuple[str, ...]:
-        """The tensors kept beside each parameter, which start at zero."""
-        return ("mean", "square") if self.adam else ("velocity",) if self.momentum else ()
+    def copies(self) -> int:
+        """How many tensors of a parameter's size carry its momentum."""
+        return 2 if self.adam else int(self.momentum)
 
     def is_plain(self, name: str) -> bool:
         """Whether this parameter moves by -lr x gradient and nothing else."""
-        return not (self.slots or self.proximal or name in self.decayed)
+        return not (self.copies or self.proximal or name in self.decayed)
 
-    def anchor(self, name: str, start: Tensor, fixed: Mapping[str, Tensor]) -> Tensor:
-        """The point between `start` and zero to which the proximal term and weight decay pull together."""
-        return start * by_lane((fixed["prox_mu"] / self._pull(name, fixed)).nan_to_num(), start)
-
-    def _pull(self, name: str, fixed: Mapping[str, Tensor]) -> Tensor:
-        return fixed["weight_decay"] * float(name in self.decayed) + fixed["prox_mu"]
-
-    def step(self, grads: Mapping[str, Gradient], state: Mapping[str, Tensor], fixed: Mapping[str, Tensor]) -> None:
-        rate = -fixed["lr"]
-        for name, grad in grads.items():
-            weight = state[f"weight/{name}"]
+    def start(self, weights: dict[str, Tensor], params: Collection[str], hyper: dict[str, Tensor]) -> LaneState:
+        """The state before the first step. `params` names those of `weights` that are not buffers."""
+        slots: dict[str, dict[str, Tensor]] = {name: {} for name in weights if name in params}
+        for name, own in slots.items():
+            weight = weights[name]
             if self.adam:
-                steps = state[f"steps/{name}"].add_(1)
-                spread = (1 - ADAM_BETAS[1] ** steps).sqrt()  # taken out of the root, which saves a pass
-                corrected, eps = (rate * spread / (1 - ADAM_BETAS[0] ** steps)).float(), (fixed["eps"] * spread).float()
-                total = torch.zeros_like(weight)
-                self._add_gradient(total, None, name, grad, weight, fixed)
-                mean = state[f"mean/{name}"].lerp_(total, 1 - ADAM_BETAS[0])
-                square = state[f"square/{name}"].mul_(ADAM_BETAS[1]).addcmul_(total, total, value=1 - ADAM_BETAS[1])
-                root = torch.rsqrt(square, out=total).reciprocal_().add_(by_lane(eps, weight))  # sqrt crawls over zeros
-                weight.addcmul_(torch.div(mean, root, out=root), by_lane(corrected, weight))
+                own["mean"], own["square"] = torch.zeros_like(weight), torch.zeros_like(weight)
+                own["steps"] = torch.zeros_like(hyper["lr"], dtype=torch.float64)
             elif self.momentum:
-                velocity = state[f"velocity/{name}"].mul_(by_lane(fixed["momentum"], weight))
-                self._add_gradient(velocity, None, name, grad, weight, fixed)
+                own["velocity"] = torch.zeros_like(weight)
+            if self.proximal:  # it pulls towards the start and weight decay towards zero: together, to a point between
+                towards_start = (hyper["prox_mu"] / self._pull(name, hyper)).nan_to_num()
+                own["anchor"] = weight * by_lane(towards_start, weight)
+        return LaneState(weights, slots, hyper)
+
+    def step(self, gradients: Mapping[str, Gradient | None], state: LaneState) -> None:
+        """As in `torch.optim`, a parameter without a gradient stays as it is."""
+        hyper, rate = state.hyper, -state.hyper["lr"]
+        for name, gradient in gradients.items():
+            if gradient is None:
+                continue
+            weight, slots = state.weights[name], state.slots[name]
+            if self.adam:
+                total = torch.zeros_like(weight)
+                self._add_gradient(total, torch.ones_like(rate), name, gradient, state)
+                _adam_step(weight, total, slots, rate, hyper["eps"])
+            elif self.momentum:
+                velocity = slots["velocity"].mul_(by_lane(hyper["momentum"], weight))
+                self._add_gradient(velocity, torch.ones_like(rate), name, gradient, state)
                 weight.addcmul_(velocity, by_lane(rate, weight))
             else:
-                self._add_gradient(weight, rate, name, grad, weight, fixed)
+                self._add_gradient(weight, rate, name, gradient, state)
 
-    def _add_gradient(
-        self,
-        target: Tensor,
-        scale: Tensor | None,
-        name: str,
-        grad: Gradient,
-        weight: Tensor,
-        fixed: Mapping[str, Tensor],
-    ) -> None:
-        """target += scale x (grad + weight_decay x weight + prox_mu x (weight - start)). `target` may be `weight`."""
-        scale = torch.ones_like(fixed["lr"]) if scale is None else scale
+    def _pull(self, name: str, hyper: Mapping[str, Tensor]) -> Tensor:
+        return hyper["weight_decay"] * float(name in self.decayed) + hyper["prox_mu"]
+
+    def _add_gradient(self, target: Tensor, scale: Tensor, name: str, gradient: Gradient, state: LaneState) -> None:
+        """target += scale x (gradient + weight_decay x weight + prox_mu x (weight - start))."""
+        weight = state.weights[name]
         if self.proximal:
-            pull, anchor = by_lane(scale * self._pull(name, fixed), weight), fixed[f"anchor/{name}"]
+            pull, anchor = by_lane(scale * self._pull(name, state.hyper), weight), state.slots[name]["anchor"]
             if target is weight:  # both terms in one pass over the weights
                 weight.lerp_(anchor, -pull)
             else:
                 target.addcmul_(weight, pull).addcmul_(anchor, -pull)
         elif name in self.decayed:
-            target.addcmul_(weight, by_lane(scale * fixed["weight_decay"], weight))
-        if isinstance(grad, Picks):
-            columns = grad.columns[:, None].expand(-1, weight.shape[1], -1)
-            target.scatter_add_(2, columns, (grad.grads * by_lane(scale, weight)).mT)
-        elif isinstance(grad, Factors):
-            factors = (grad.grads * by_lane(scale, weight)).mT, grad.inputs.float()
-            if weight.shape[2] < 16:  # MKL would add the rows to so narrow a target one by one, and round each away
-                target.add_(torch.bmm(*factors))
-            else:
-                target.baddbmm_(*factors)
+            target.addcmul_(weight, by_lane(scale * state.hyper["weight_decay"], weight))
+        if isinstance(gradient, Tensor):
+            target.addcmul_(gradient.to_dense(), by_lane(scale, weight))
         else:
-            target.addcmul_(grad, by_lane(scale, weight))
+            gradient.add_to(target, by_lane(scale, weight))
+
+
+def _adam_step(weight: Tensor, gradient: Tensor, slots: Mapping[str, Tensor], rate: Tensor, eps: Tensor) -> None:
+    """It overwrites `gradient`. The bias corrections go into the rate and into eps, which saves passes over memory."""
+    beta1, beta2 = ADAM_BETAS
+    steps = slots["steps"].add_(1)
+    correction = (1 - beta2**steps).sqrt()
+    mean = slots["mean"].lerp_(gradient, 1 - beta1)
+    square = slots["square"].mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+    root = torch.rsqrt(square, out=gradient).reciprocal_()  # sqrt is many times slower on zeros
+    root.add_(by_lane(eps * correction, weight))
+    weight.addcmul_(torch.div(mean, root, out=root), by_lane(rate * correction / (1 - beta1**steps), weight))
 
 
 def by_lane(values: Tensor, like: Tensor) -> Tensor:
-    return values.view(-1, *[1] * (like.dim() - 1))
+    """A number for each lane, shaped to broadcast over `like`."""
+    return values.to(like.dtype).view(-1, *[1] * (like.dim() - 1))

@@ -1,147 +1,97 @@
-"""One local step of every lane: forward through vmap and functional_call, backward, and the update.
+"""The stacked step: one step of local training for many lanes at once.
 
-With no `Form` option set this is eager vmap; with `stacked` off as well, it is the module itself.
+Each lane has its own weights and its own batch. `functional_call` runs the user's module with one lane's weights, and
+`vmap` turns that into operations over all lanes. The lanes do not interact, so the gradient of the sum of their losses
+gives each lane its own gradient.
 """
 
-import warnings
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.func import vmap
+from torch.func import functional_call, vmap
 
+from vmfl.data.feed import channels_first
 from vmfl.engine.batching import batchable
-from vmfl.engine.dense import Factors, Tap, factored
-from vmfl.engine.images import channels_first, channels_last, relu_after_pooling
 from vmfl.engine.intercept import Intercept, Rule
-from vmfl.engine.layouts import AlikeLayouts, SoundBatchNorm
 from vmfl.engine.losses import Loss
-from vmfl.engine.model import Model
+from vmfl.engine.model import Model, Tensors
 from vmfl.engine.noise import keyed_noise
-from vmfl.engine.optimizers import Gradient, Optimizer, by_lane
+from vmfl.engine.optimizers import Gradient, LaneState, Optimizer
 from vmfl.engine.precision import BF16
-from vmfl.engine.span import Inlet, Picks
-
-# vmap loops over the lanes inside an operation that it has no rule for, and says so at length each time.
-NO_BATCHING_RULE = "There is a performance drop because we have not yet implemented the batching rule"
-warnings.filterwarnings("ignore", NO_BATCHING_RULE)
-warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
-
-Tensors = Mapping[str, Tensor]
-# bind(fixed, state) gives the step for those lanes. The step takes a batch, updates `state`, and returns the losses.
-Bind = Callable[[Tensors, Tensors], Callable[..., Tensor]]
 
 
-@dataclass(frozen=True)
-class Form:
-    """How a model is run. Only `bf16` changes the numbers beyond rounding."""
+class Batch(NamedTuple):
+    """The lanes' batches for one step, one after another. Each has the same number of rows."""
 
-    stacked: bool = True  # through vmap; otherwise there is one lane
-    noisy: bool = True  # the model draws random numbers, which come from the lanes' keys
-    bf16: bool = False
-    images: bool = False  # see images.py
-    unfold: bool = False
-    relu_in_place: bool = True
-    dense: tuple[str, ...] = ()  # see dense.py
-    shared: tuple[str, ...] = ()  # those of `dense` whose weights all lanes share
-    inlet: Inlet | None = None  # the one of `dense` that is trained in a span: see span.py
+    x: Tensor  # [lanes x rows, ...]
+    y: Tensor  # [lanes x rows, ...]
+    share: Tensor  # [lanes x rows]: a sample's weight in its lane's mean loss, which is 0 for padding
+    keys: Tensor  # [lanes]: what each lane's dropout masks are drawn from
+    extra: Mapping[str, Sequence[Tensor]] = {}  # for an acceleration's own use
 
 
-def forward(
-    model: Model, form: Form, tensors: Tensors, x: Tensor, key: Tensor, *first: Rule, training: bool = True
-) -> Any:
-    """One lane's outputs."""
-    rules = list(first)
-    if form.noisy or form.stacked or form.dense:
-        rules += [batchable(form.stacked), keyed_noise(key)]
-    if form.bf16:
-        rules.append(BF16)
-    if form.images:
-        rules += [relu_after_pooling(form.relu_in_place), channels_last(form.stacked, form.unfold)]
-    with Intercept(*rules) if rules else nullcontext():
-        return model(tensors, x if form.images else channels_first(x), training)
+@dataclass(frozen=True, eq=False)
+class Forward:
+    """The forward pass of one lane."""
 
-
-@dataclass(frozen=True)
-class Step:
     model: Model
+    stacked: bool = True  # whether it runs inside `vmap`, which a single lane can do without
+    bf16: bool = False
+    rules: tuple[Callable[[bool], Rule], ...] = ()  # from accelerations: each is given `stacked`
+    arrange_inputs: Callable[[Tensor], Tensor] = channels_first
+
+    def __call__(self, tensors: Tensors, x: Tensor, key: Tensor, *first: Rule, training: bool = True) -> Any:
+        """The outputs for the batch `x`. A rule replaces some torch functions while the module runs."""
+        rules = [*first, batchable(self.stacked), keyed_noise(key), BF16 if self.bf16 else {}]
+        rules += [make(self.stacked) for make in self.rules]
+        module, slots, x = self.model.instance(training), self.model.slots(tensors), self.arrange_inputs(x)
+        with Intercept(*rules):
+            outputs = functional_call(module, slots, (x,), tie_weights=False)
+        self.model.keep_assigned_buffers(slots, tensors)
+        return outputs
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    forward: Forward
     loss: Loss
     optimizer: Optimizer
-    form: Form
-
-    def __call__(self, fixed: Tensors, state: Tensors) -> Callable[..., Tensor]:
-        plain = not (self.form.stacked or self.form.images or self.form.dense)
-        return partial(self._plain_step if plain else self._step, fixed, state)
+    around_backward: Callable[[], AbstractContextManager] = nullcontext  # from accelerations
 
     @torch.enable_grad()
-    def _plain_step(self, fixed: Tensors, state: Tensors, x: Tensor, y: Tensor, share: Tensor, keys: Tensor) -> Tensor:
-        """One lane, as close to an ordinary loop as can be. It takes whatever a module may do."""
-        weights = {name: state[f"weight/{name}"][0] for name in self.model.params | self.model.buffers}
-        tensors = {name: w.detach().requires_grad_(name in self.model.params) for name, w in weights.items()}
-        losses = self.loss(forward(self.model, self.form, tensors, x, keys[0]), y)
-        if losses.requires_grad:  # checkpointed layers run again in the backward pass, and need their weights for it
-            self.model.holding(tensors, losses.dot(share).backward)
-        for name, tensor in tensors.items():
-            if tensor.data_ptr() != weights[name].data_ptr():  # its `.data` was assigned
-                weights[name].copy_(tensor.detach())
-        grads = {name: tensor.grad.to_dense()[None] for name, tensor in tensors.items() if tensor.grad is not None}
-        self.optimizer.step(grads, state, fixed)
+    def __call__(self, state: LaneState, batch: Batch) -> Tensor:
+        """Update `state` in place, and return each sample's loss, [lanes x rows]."""
+        self.forward.model.instance(training=True)  # a thread's first call makes it, which vmap would not allow
+        losses, gradients = self.gradients(state, batch)
+        self.optimizer.step(gradients, state)
         return losses.detach()
 
-    def _step(
-        self, fixed: Tensors, state: Tensors, x: Tensor, y: Tensor, share: Tensor, keys: Tensor, *history: Tensor
-    ) -> Tensor:
-        """`x`, `y` and `share` (a sample's weight in its lane's loss) are [lanes x batch, ...]; `keys` is [lanes].
+    def gradients(self, state: LaneState, batch: Batch) -> tuple[Tensor, Mapping[str, Gradient | None]]:
+        params = {name: state.weights[name].detach().requires_grad_() for name in self.forward.model.params}
+        losses = self.losses(state.weights | params, batch, self.forward)
+        return losses, dict(zip(params, self.backward(losses, batch, [*params.values()]), strict=True))
 
-        `history` has four tensors for each shared layer: the `Factors` so far, then room for this step's.
-        With an inlet, `x` is that layer's inputs, and `history` is each sample's column among them.
-        """
-        model, form, lanes = self.model, self.form, len(keys)
-        past = {name: Factors(*history[4 * i : 4 * i + 2]) for i, name in enumerate(form.shared)}
-        dense = {name: fixed[f"shared/{name}"] if name in past else state[f"weight/{name}"] for name in form.dense}
-        params = {name: state[f"weight/{name}"].detach().requires_grad_() for name in model.params if name not in dense}
-        tensors = params | {name: state[f"weight/{name}"] for name in model.buffers}
-        stand_ins = {name: share.new_full((), torch.nan).expand(model.params[name]) for name in dense}
-        given = {}
-        if form.inlet:
-            given[form.inlet.name] = x.unflatten(0, (lanes, -1))
-            x = x.new_full((), torch.nan).expand(len(x), *form.inlet.sample_shape)
-        taps: dict[str, Tap] = {}
-        dtype = torch.bfloat16 if form.bf16 else torch.float32
-        names = {id(weight): name for name, weight in stand_ins.items()}
-        rules = [factored(form.stacked, dtype, names, dense, past, given, taps)] if dense else []
+    def losses(self, tensors: Tensors, batch: Batch, forward: Callable[[Tensors, Tensor, Tensor], Any]) -> Tensor:
+        """Each sample's loss under its own lane's `tensors`, which are [lanes, ...]."""
 
-        def lane(tensors: dict[str, Tensor], x: Tensor, y: Tensor, key: Tensor) -> Tensor:
-            outputs = forward(model, form, tensors | stand_ins, x, key, *rules)
+        def one_lane(tensors: Tensors, x: Tensor, y: Tensor, key: Tensor) -> Tensor:
+            outputs = forward(tensors, x, key)
             return outputs if self.loss.builtin else self.loss(outputs, y)
 
-        with torch.enable_grad():
-            if form.stacked:
-                losses = vmap(lane)(tensors, x.unflatten(0, (lanes, -1)), y.unflatten(0, (lanes, -1)), keys)
-                losses = losses.flatten(0, 1)
-            else:
-                losses = lane({name: tensor.squeeze(0) for name, tensor in tensors.items()}, x, y, keys[0])
-            if self.loss.builtin:
-                losses = self.loss(losses, y)
-            # The factors first, since a layer's inputs may be a view of a parameter, which is updated in place.
-            sources: list[Any] = [*(tap.outputs for tap in taps.values()), *params.values()]
-            losses.register_hook(lambda _: share)  # as `grad_outputs` would, whose checks are slow to import
-            with AlikeLayouts() if form.images else SoundBatchNorm() if len(x) == lanes else nullcontext():
-                found = torch.autograd.grad(losses.sum(), sources, allow_unused=True)
+        if self.forward.stacked:
+            x, y = (tensor.unflatten(0, (len(batch.keys), -1)) for tensor in (batch.x, batch.y))
+            results = vmap(one_lane)(tensors, x, y, batch.keys).flatten(0, 1)
+        else:
+            results = one_lane({name: t.squeeze(0) for name, t in tensors.items()}, batch.x, batch.y, batch.keys[0])
+        # A built-in loss treats each sample apart, so it can take all the lanes' outputs as one batch.
+        return self.loss(results, batch.y) if self.loss.builtin else results
 
-        grads: dict[str, Gradient] = {}
-        for name, grad in zip([*taps, *params], found, strict=True):
-            if grad is not None and name in given:
-                grads[name] = Picks(grad, history[0].view(lanes, -1))
-            elif grad is not None:
-                grads[name] = Factors(grad, taps[name].inputs) if name in taps else grad.to_dense()
-        for i, name in enumerate(form.shared):
-            if isinstance(factors := grads.pop(name, None), Factors):
-                history[4 * i + 2].copy_(factors.grads * by_lane(-fixed["lr"], factors.grads))
-                history[4 * i + 3].copy_(factors.inputs)
-        self.optimizer.step(grads, state, fixed)
-        return losses.detach()
+    def backward(self, losses: Tensor, batch: Batch, sources: Sequence[Any]) -> Sequence[Tensor | None]:
+        """The gradients of the sum of `share` x `losses`. A parameter that the model did not use gets None."""
+        losses.register_hook(lambda _: batch.share)  # as `grad_outputs` would do, but that imports SymPy
+        with self.around_backward():
+            return torch.autograd.grad(losses.sum(), sources, allow_unused=True)

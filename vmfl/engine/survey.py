@@ -1,236 +1,231 @@
-"""Find out, before any training, how a model may be run."""
+"""Try the model on a few batches before any training, to find out how it may be run.
+
+The rules here are cheap and err on the safe side. What they miss is left to the audit.
+"""
 
 import random
+import sys
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.func import vmap
-from torch.utils._pytree import tree_leaves
 
-from vmfl.data.feed import Feed
-from vmfl.engine.intercept import Rule
+from vmfl.data.feed import Feed, channels_first, upload
+from vmfl.engine.batching import NO_BATCHING_RULE
+from vmfl.engine.generators import private_generators, seed_generators
 from vmfl.engine.losses import Loss
-from vmfl.engine.model import Model, Weights, fixed_tensors
-from vmfl.engine.span import Inlet
-from vmfl.engine.step import NO_BATCHING_RULE, Form, Tensors, forward
-from vmfl.engine.trace import Observer
-from vmfl.engine.watchers import Memory, Uses
-from vmfl.errors import VmflError, brief
+from vmfl.engine.model import Model, Tensors, fixed_tensors, named_tensors, some_noise
+from vmfl.engine.python_state import describe, gradient_hooks
+from vmfl.engine.step import Forward
+from vmfl.engine.trial import TorchCall, Trial, Trials, same_functions, same_numbers
+from vmfl.engine.work import NewBytes
+from vmfl.utils.errors import VmflError, brief
 
-_ROWS = 5
-_CHECKPOINTS = "it checkpoints its activations"
-_PADDINGS = (0, 1), (0, 1, 0, 0, 0), (0, 1, 1)  # batches that must give their first two samples the same results
+ROWS = 5  # in the batch that most trials use
+_OTHER_SIZES = (2, 3, 4, 7)
+_CHECKPOINTS = "checkpoints its activations"
+_HOOK_CALLS = (Tensor.register_hook, Tensor.grad_fn.__get__)  # type: ignore[union-attr]
 
 
 @dataclass(frozen=True)
-class Traits:
-    obstacle: str | None  # why vmap cannot batch the model, if it cannot
-    loops: bool  # vmap has no rule for one of its operations, and takes the lanes in turn there
-    seeded: bool  # it draws from a global generator or keeps Python state, so lanes take turns, each seeded
-    noisy: bool  # it has dropout or the like, which the lanes' keys can drive
-    draws_in_eval: bool  # from a global generator
-    paddable: bool  # a sample's loss does not depend on the rest of its batch
+class ModelProperties:
+    obstacle: str | None  # why only the plain loop can train it, if so
+    keyed_dropout: bool  # its masks can come from the lanes' keys; a checkpointed layer could not draw those again
+    paddable: bool  # a sample's loss does not depend on the rest of its batch, so a short batch may be filled up
     fewest_rows: int  # in a batch that it can train on
-    dense: dict[str, int]  # the weights that one linear layer alone uses, and that layer's rows for each sample
-    inlet: Inlet | None
-    relu_in_place: bool  # it may count on a ReLU's having overwritten its input
-    conv_work: int  # the multiplications in its convolutions, for each sample
-    lstm_work: int  # and in its LSTMs
+    reads_batch_size: bool  # it computes a number or a flag from the size of its batch
+    thread_safe: bool  # its copies write to nothing that they share, such as a global variable
+    draws_in_eval: bool  # from a global random generator
+    vmap_loops: bool  # vmap has no rule for one of its operations, and takes the lanes in turn there
+    output_shape: torch.Size | None  # in evaluation, for ROWS samples; None if it returns a tuple or a dict
     activation_bytes: int  # that the forward pass makes for each sample
-
-    def for_images(self, form: Form) -> Form:
-        return replace(form, images=bool(self.conv_work), relu_in_place=self.relu_in_place)
+    calls: list[TorchCall]  # the torch functions of a forward pass over ROWS samples
 
 
-@contextmanager
-def private_generators(device: torch.device) -> Iterator[None]:
-    """Leave the global generators of Python, NumPy and torch as they were found."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-
-
-def seed_generators(key: int, device: torch.device) -> None:
-    random.seed(key)
-    np.random.seed(key % 2**32)
-    torch.default_generator.manual_seed(key)
-    if device.type == "cuda":
-        torch.cuda.manual_seed(key)
-
-
-def survey(model: Model, loss: Loss, feed: Feed) -> Traits:
-    with private_generators(model.device), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+def survey(model: Model, loss: Loss, feed: Feed, most_rows: int) -> ModelProperties:
+    """`most_rows` is the size of the largest batch that training will use."""
+    with private_generators(model.device), warnings.catch_warnings(action="ignore"):
         seed_generators(0, model.device)
-        traits = _survey(model, loss, feed)
+        x, y = _varied_samples(feed, max(most_rows, *_OTHER_SIZES))
+        trials = Trials(model.factory.fresh().to(model.device), loss.copy(), shaken_tensors(model), x, y)
+        properties = _survey(model, trials, most_rows)
     model.reset()
-    return traits
+    return properties
 
 
-def shaken(weights: Weights) -> Weights:
-    """With noise from the global generator, since a layer that starts at zero would hide whatever comes before it."""
-    return weights._replace(params=weights.params + 0.02 * torch.randn_like(weights.params))
+def shaken_tensors(model: Model) -> dict[str, Tensor]:
+    """The initial weights with a little noise, since a layer that starts at zero hides whatever comes before it."""
+    weights = model.weights_of(model.factory.original)
+    weights.params.add_(some_noise(weights.params), alpha=0.03)
+    return model.tensors(weights)
 
 
-def _survey(model: Model, loss: Loss, feed: Feed) -> Traits:
-    weights = shaken(model.weights_of(model.module))
-    x, y = feed.example(_ROWS)
-    key = torch.zeros((), dtype=torch.int64, device=model.device)
-    solo = Form(stacked=False)
-
-    def fresh() -> dict[str, Tensor]:
-        return {name: tensor.clone() for name, tensor in model.tensors(weights).items()}
-
-    def results(*rows: int, key: Tensor = key) -> Tensor:
-        """The outputs and the loss of the first two samples of this batch."""
-        outputs = forward(model, solo, fresh(), x[list(rows)], key)
-        shown = [leaf[:2].flatten().float() for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor) and leaf.dim()]
-        return torch.cat([*shown, loss(outputs, y[list(rows)])[:2]])
-
-    untouched = _hidden_state(model.instance, model.device)
-    whole = results(*range(_ROWS))
-    tensors, before = fresh(), _hidden_state(model.instance, model.device)
-    given = x.clone(memory_format=torch.contiguous_format)
-    with Memory(given) as memory, Uses(tensors, given, key) as uses, torch.enable_grad():
-        returned = tree_leaves(model(tensors, given, training=True))
-    memory.read(returned)
-    uses.read(returned)
-    # The first call may fill a cache, but a flag that it flips would be flipped once in each thread.
-    flipped = any(isinstance(value, str) and before.get(name) != value for name, value in untouched.items())
-    seeded = flipped or _hidden_state(model.instance, model.device) != before
-    keeps_statistics = any(not torch.equal(tensors[name], start) for name, start in fresh().items())
-    now = dict(model.instance.named_parameters(remove_duplicate=False)) | dict(
-        model.instance.named_buffers(remove_duplicate=False)
+def _survey(model: Model, trials: Trials, most_rows: int) -> ModelProperties:
+    state = _watch_python_state(trials)
+    generators = _generator_states(model.device)
+    with NewBytes() as new_bytes:
+        usual = trials.run(range(ROWS))
+    draws = _draws_from_generators(generators, lambda: trials.run(range(ROWS)), model.device)
+    _refuse_changed_constants(model, trials)
+    hooked = any(call.function in _HOOK_CALLS for call in usual.calls + usual.loss_calls) or any(
+        any(gradient_hooks(parameter)) for parameter in trials.module.parameters()
     )
-    for name, start in fixed_tensors(model.module).items():
-        if start.shape != now[name].shape or not torch.allclose(start, now[name], 0, 0, equal_nan=True):
+    vmap_obstacle, vmap_loops = _try_vmap(model, trials)
+    obstacle = (
+        ("the model has hooks on its gradients" if hooked else None)
+        or ("the model or its loss draws from a global random generator" if draws else None)
+        or state.obstacle
+        or vmap_obstacle
+    )
+
+    lone = trials.attempt([0])
+    sizes = {*_OTHER_SIZES, most_rows, *(2**power for power in range(3, most_rows.bit_length()))} - {1}
+    others = [] if obstacle else [trials.attempt(range(size)) for size in sorted(sizes)]
+    if not all(same_functions(other, usual) for other in others if other):  # so nothing found above need hold there
+        obstacle = "the model or its loss runs other code for other sizes of batch"
+    reads_size = not all(other and same_numbers(other, usual) for other in others)
+
+    generators = _generator_states(model.device)
+    evaluated = trials.evaluate(range(ROWS), keyed_dropout=not vmap_obstacle)
+    return ModelProperties(
+        obstacle=obstacle,
+        keyed_dropout=not vmap_obstacle,
+        paddable=not (obstacle or reads_size) and _treats_samples_apart(trials, usual, [lone, *others]),
+        fewest_rows=1 if lone else 2,
+        reads_batch_size=reads_size,
+        thread_safe=state.thread_safe,
+        draws_in_eval=_generator_states(model.device) != generators,
+        vmap_loops=vmap_loops,
+        output_shape=evaluated.shape if isinstance(evaluated, Tensor) else None,
+        activation_bytes=new_bytes.total // ROWS,
+        calls=usual.calls,
+    )
+
+
+def _varied_samples(feed: Feed, count: int) -> tuple[Tensor, Tensor]:
+    """The first few have different targets, so that a loss which counts the classes in its batch shows that."""
+    rows = np.arange(max(count, 2000)) * 7919 % len(feed)
+    targets = feed.y[upload(rows, feed.device)].reshape(len(rows), -1)[:, 0].cpu().numpy()
+    distinct = np.sort(np.unique(targets, return_index=True)[1])[:ROWS]
+    rows = np.concatenate([rows[distinct], np.delete(rows, distinct)])[:count]
+    return channels_first(feed.shaped(feed.decode(upload(rows, feed.store)))), feed.y[upload(rows, feed.device)]
+
+
+class _PythonState(NamedTuple):
+    obstacle: str | None
+    thread_safe: bool
+
+
+def _watch_python_state(trials: Trials) -> _PythonState:
+    """Run one batch, then another, then the first again. State that carries over from batch to batch then differs.
+
+    What each forward pass merely overwrites, as a feature hook does, or fills once, as a cache, does not.
+    """
+
+    def state(outside: bool) -> dict[str, str]:
+        return describe({"model": trials.module, "loss": trials.loss.function}, outside=outside)
+
+    def differing(one: dict[str, str], other: dict[str, str]) -> list[str]:
+        return sorted((path for path in one | other if one.get(path) != other.get(path)), key=len)
+
+    untouched = state(outside=True)
+    first, after_first = trials.run(range(ROWS)), state(outside=True)
+    trials.run(range(ROWS + 1, 1, -1))
+    after_other, own = state(outside=True), state(outside=False)
+    again = trials.run(range(ROWS))
+    carried = differing(after_first, state(outside=True))
+    # A flag such as `initialised` would be set once in each copy of the module, instead of once in the run.
+    carried += [path for path in differing(untouched, after_first) if untouched.get(path) in ("True", "False")]
+    obstacle = None
+    if carried:
+        obstacle = f"`{carried[0]}` changes as it trains, and is not a buffer"
+    elif not torch.allclose(first.results, again.results, equal_nan=True):
+        obstacle = "the model or its loss gives other results for the same batch"
+    return _PythonState(obstacle, thread_safe=all(path in own for path in differing(after_first, after_other)))
+
+
+def _generator_states(device: torch.device) -> dict[str, Any]:
+    numpy: Any = np.random.get_state()
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        generators.append(torch.cuda.default_generators[device.index])
+    states = [numpy[1].tobytes(), numpy[2], *(generator.get_state().numpy().tobytes() for generator in generators)]
+    return {"python": random.getstate(), "others": states}
+
+
+def _draws_from_generators(before: dict[str, Any], trial: Callable[[], object], device: torch.device) -> bool:
+    """Whether the trial that has run since `before` drew any number."""
+    after = _generator_states(device)
+    if after["others"] != before["others"] or after["python"] == before["python"]:
+        return after != before
+    # Other threads use Python's generator too, as Dask's do. So watch the calls that this thread makes.
+    called: list[Any] = []
+    profiler = sys.getprofile()
+    sys.setprofile(lambda frame, event, function: called.append(function) if event == "c_call" else None)
+    try:
+        trial()
+    finally:
+        sys.setprofile(profiler if callable(profiler) else None)
+    return random.random in called or random.getrandbits in called
+
+
+def _refuse_changed_constants(model: Model, trials: Trials) -> None:
+    now = named_tensors(trials.module)
+    for name, start in fixed_tensors(model.factory.original).items():
+        if start.shape != now[name].shape or not torch.allclose(start, now[name].cpu(), 0, 0, equal_nan=True):
             raise VmflError(f"'{name}' changes in training, so to be averaged it must be a buffer of finite numbers")
 
+
+def _try_vmap(model: Model, trials: Trials) -> tuple[str | None, bool]:
+    """Why vmap cannot run the model and its loss, if it cannot, and whether it loops over the lanes somewhere."""
+    culprit = "the model"
+
+    def one_lane(tensors: Tensors, x: Tensor, y: Tensor, key: Tensor) -> Tensor:
+        nonlocal culprit
+        outputs = Forward(model)(tensors, x, key)
+        culprit = "the loss"
+        return outputs if trials.loss.builtin else trials.loss(outputs, y)
+
+    model.instance(training=True)
+    tensors = {name: torch.stack([tensor] * 2) for name, tensor in trials.tensors.items()}
+    x, y = (torch.stack([tensor[:ROWS]] * 2) for tensor in (trials.x, trials.y))
     try:
-        paddable = all(bool(((results(*rows) - whole).abs() <= 1e-5 * whole.abs().max()).all()) for rows in _PADDINGS)
-    except RuntimeError:  # its outputs do not have the batch first
-        paddable = False
-    try:
-        results(0)
-        fewest_rows = 1
-    except (ValueError, RuntimeError, IndexError):
-        fewest_rows = 2
-
-    def lane(tensors: dict[str, Tensor], x: Tensor, y: Tensor, key: Tensor) -> Tensor:
-        outputs = forward(model, Form(), tensors, x, key)
-        return outputs if loss.builtin else loss(outputs, y)
-
-    obstacle = "it draws from a global random generator, or changes its own attributes" if seeded else None
-    warned: list[warnings.WarningMessage] = []
-    if not seeded:
-        try:
-            with (
-                torch.enable_grad(),
-                torch.autograd.graph.disable_saved_tensors_hooks(_CHECKPOINTS),
-                warnings.catch_warnings(record=True, action="always") as warned,
-            ):
-                vmap(lane)(
-                    {name: torch.stack([tensor] * 2) for name, tensor in fresh().items()},
-                    *(torch.stack([tensor] * 2) for tensor in (x, y, key)),
-                )
-        except Exception as error:  # the same model has just run without vmap
-            obstacle = _explain(error)
-            model.reset()
-    noisy = not torch.equal(results(*range(_ROWS), key=key + 1), whole)
-    keyed = noisy and obstacle is None
-    dense = {name: rows for name, rows in uses.linear.items() if uses.count[name] == 1 and name in model.params}
-    if not all(leaf is None or isinstance(leaf, (Tensor, int, float, str)) for leaf in returned):
-        dense = {}  # the loss may find weights or samples in there
-    generators = _hidden_state(model.instance, model.device)["generators"]
-    forward(model, replace(solo, noisy=keyed), fresh(), x.clone(), key, training=False)
-    return Traits(
-        draws_in_eval=_hidden_state(model.instance, model.device)["generators"] != generators,
-        obstacle=obstacle,
-        loops=any(NO_BATCHING_RULE in str(warning.message) for warning in warned),
-        seeded=seeded or (noisy and obstacle is not None),  # a checkpointed layer could not draw its keyed mask again
-        noisy=keyed,
-        paddable=paddable and not keeps_statistics and not obstacle,
-        fewest_rows=fewest_rows,
-        dense=dense,
-        inlet=Inlet(uses.inlet, x.shape[1:]) if uses.inlet in dense and memory.readers == 1 else None,
-        relu_in_place=not (uses.conv_work and not obstacle and _same_without_overwriting(model, fresh, x, key)),
-        conv_work=uses.conv_work // _ROWS,
-        lstm_work=uses.lstm_work // _ROWS,
-        activation_bytes=memory.bytes // _ROWS,
-    )
-
-
-def _same_without_overwriting(model: Model, fresh: Callable[[], Tensors], x: Tensor, key: Tensor) -> bool:
-    """Whether outputs and buffers stay as they are if no ReLU works in place."""
-
-    def results(*rules: Rule) -> list[Any]:
-        tensors = fresh()
-        return tree_leaves([forward(model, Form(stacked=False), tensors, x.clone(), key, *rules), tensors])
-
-    try:
-        found = results({F.relu: lambda call, input, inplace=False: call(F.relu, input)})
-        return all(one is other or torch.equal(one, other) for one, other in zip(found, results(), strict=True))
-    except Exception:  # it counts on what the ReLU writes, or returns more than tensors
-        return False
+        with (
+            torch.enable_grad(),
+            torch.autograd.graph.disable_saved_tensors_hooks(_CHECKPOINTS),
+            warnings.catch_warnings(record=True, action="always") as warned,
+        ):
+            results = vmap(one_lane)(tensors, x, y, torch.zeros(2, dtype=torch.int64, device=model.device))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # the same model has just run without vmap
+        return f"{culprit} {_explain(error)}", False
+    if results.requires_grad:  # none of `tensors` does, so it used a parameter that `functional_call` did not swap
+        return "the model reaches a parameter through a list or another reference of its own", False
+    return None, any(NO_BATCHING_RULE in str(warning.message) for warning in warned)
 
 
 def _explain(error: Exception) -> str:
     text = str(error)
     if ".item()" in text or "data-dependent" in text or "data pointer" in text:
-        return "its forward pass reads a tensor's value (.item(), .tolist(), or a branch on it)"
-    return text if text == _CHECKPOINTS else f"vmap cannot batch it ({brief(error)[:120]})"
+        return "reads a tensor's value (.item(), .tolist(), or a branch on it)"
+    return text if text == _CHECKPOINTS else f"does what vmap cannot batch ({brief(error)[:120]})"
 
 
-def _hidden_state(module: nn.Module, device: torch.device) -> dict[Any, Any]:
-    """Everything besides parameters and buffers that a forward pass could change, and a trace would freeze."""
-
-    def summary(value: Any) -> Any:
-        if isinstance(value, random.Random):
-            return value.getstate()
-        if isinstance(value, np.random.Generator):
-            return value.bit_generator.state
-        if isinstance(value, torch.Generator):
-            return value.get_state().tolist()
-        if isinstance(value, (Tensor, np.ndarray)):
-            return [repr(value.sum().item())]
-        if isinstance(value, (list, dict, set)):
-            return len(value)
-        return repr(value) if isinstance(value, (int, float, str)) else None
-
-    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-    numpy: Any = np.random.get_state()
-    generators = [random.getstate(), numpy[1].tolist(), numpy[2], summary(torch.default_generator), summary(generator)]
-    attributes = {(path, name): summary(v) for path, child in module.named_modules() for name, v in vars(child).items()}
-    return attributes | {"generators": generators}
-
-
-def flops_per_sample(module: nn.Module, x: Tensor) -> float:
-    """Of a forward pass: the matrix products and convolutions, as torch counts them."""
-    from torch.utils.flop_counter import flop_registry
-
-    class Count(Observer):
-        flops = 0
-
-        def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            result = function(*args, **(kwargs or {}))
-            if function.overloadpacket in flop_registry:
-                self.flops += flop_registry[function.overloadpacket](*args, **(kwargs or {}), out_val=result)
-            return result
-
-    model = Model(module, x.device)
-    key = torch.zeros((), dtype=torch.int64, device=x.device)
-    # oneDNN's fused recurrent kernel has no formula; without it torch uses plain products.
-    with private_generators(x.device), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), Count() as count:
-        seed_generators(0, x.device)
-        forward(model, Form(stacked=False), model.tensors(model.weights_of(module)), x, key)
-    return count.flops / len(x) or 2.0 * sum(shape.numel() for shape in model.params.values())
+def _treats_samples_apart(trials: Trials, usual: Trial, others: list[Trial | None]) -> bool:
+    """Whether the first sample gets the same outputs and loss, whatever else is in its batch."""
+    if not usual.loss_per_sample or usual.changes_buffers:
+        return False
+    with suppress(RuntimeError):  # the shapes differ if its outputs do not have the batch first
+        # A batch of the same shape goes through the same kernels, so not even rounding may differ.
+        padded = trials.run([0] * ROWS)
+        tolerance = 1e-5 * usual.results.abs().max()
+        close = (bool(((other.results - usual.results).abs() <= tolerance).all()) for other in others if other)
+        return torch.equal(padded.results, usual.results) and all(close)
+    return False

@@ -1,48 +1,51 @@
-"""Train any number of lanes of one model, a chunk at a time, so that memory follows the chunk and not the cohort."""
+"""Train a task's lanes on the fastest level that agrees with the plain loop."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vmfl.data.feed import Feed, upload
-from vmfl.engine import tuning
-from vmfl.engine.chunk import Outcome, Program, new_like
-from vmfl.engine.graphs import Graphs
+from vmfl.data.feed import Feed
+from vmfl.engine import fast
+from vmfl.engine.attempt import Attempt, MakeModule, Problem, Request
+from vmfl.engine.audit import Audit, next_audit
+from vmfl.engine.chunk import ChunkTrainer, Extent
+from vmfl.engine.lanes import Lanes
 from vmfl.engine.losses import Loss
-from vmfl.engine.model import Model, Weights
+from vmfl.engine.model import Model, Tensors, Weights
 from vmfl.engine.optimizers import Optimizer
-from vmfl.engine.schedule import Lanes, Load, chunks
-from vmfl.engine.span import choose_spans
-from vmfl.engine.step import Form, Step
+from vmfl.engine.path import CACHE_BYTES, FastPath
+from vmfl.engine.plain import PlainLoop
+from vmfl.engine.step import Forward, Step
 from vmfl.engine.survey import survey
-from vmfl.engine.tuning import Execution
-from vmfl.engine.workers import Job, Workers
-from vmfl.errors import VmflError, brief
-from vmfl.ragged import ranges, starts
+from vmfl.engine.updates import LaneResults, TrainedChunk, Updates, dense_changes
+from vmfl.engine.workers import Workers
+from vmfl.utils.errors import VmflError
 
 log = logging.getLogger("vmfl")
 
 
 @dataclass(frozen=True)
-class Request:
-    starts: Weights  # [groups, ...]
-    lanes: Lanes
-    norms: bool = False
-    sample_losses: bool = False
+class Execution:
+    """How a task is trained, which its rounding depends on. It is saved with a run, and a resume goes on with it."""
+
+    width: int | None = None  # lanes in a chunk; None to fit the device
+    without: tuple[str, ...] = ()  # the accelerations that are switched off
+    padded: bool = True  # short batches are filled up, if the survey allows that
+    plain: bool = False  # the plain loop does all the training
 
 
-@dataclass(frozen=True)
-class Trained:
+class Trained(NamedTuple):
     sums: Weights  # [groups, ...]: the sum of weight x (trained - start)
-    # A row a lane: samples trained, weight in the sum (0 if it is left out), mean loss, mean squared loss,
-    # norm of the update (if asked for), and 1 if all of it is finite.
-    lanes: Tensor
+    lanes: LaneResults
     sample_losses: Tensor | None  # the lanes' samples end to end: each one's last loss, NaN if it was not reached
+    audit_error: float | None = None  # if the round was audited: see `Verdict`
+    fallback: str | None = None  # if the round had to be redone on a lower level: how and why
 
 
 class Trainer:
@@ -53,155 +56,144 @@ class Trainer:
         loss: Loss,
         optimizer: Optimizer,
         feed: Feed,
-        *,
-        batch_size: int,
-        largest_client: int,
-        most_lanes: int,
+        extent: Extent,
+        execution: Execution,
         bf16: bool = False,
-        fast: bool = True,
-        width: int | None = None,
-        unfold: bool | None = None,
-        span_width: int | None = None,
     ) -> None:
-        self.name, self.model, self.largest_client = name, model, largest_client
-        self.traits = traits = survey(model, loss, feed)
-        if batch_size < traits.fewest_rows:
+        self.name, self.model = name, model
+        self.properties = properties = survey(model, loss, feed, extent.rows)
+        if extent.batch_size < properties.fewest_rows:
             raise VmflError("the model cannot train on a batch of one sample: raise local.batch_size")
-        eager = Form(stacked=False, noisy=traits.noisy, bf16=bf16)
-        tuned = replace(traits.for_images(eager), dense=tuple(traits.dense))
-        self._program = lambda form: Program(Step(model, loss, optimizer, form), traits, feed, batch_size)
-        if traits.obstacle:
-            log.warning(f"{name}: training a lane at a time, because {traits.obstacle}")
-            width, fast = 1, False
-        if not width:
-            width = tuning.fitting_width(self._program(tuned), largest_client, most_lanes)
-            span_width = tuning.SPAN_WIDTHS * width
-        self._plain = self._reference = self._program(eager)
-        if width > 1:
-            vmapped = self._checked(lambda: self._program(replace(eager, stacked=True)), "a lane at a time")
-            self._reference, width = (vmapped, width) if vmapped else (self._plain, 1)
-        self._tuned = replace(tuned, stacked=width > 1)
-        self._programs: dict[Form, Program] = {}
-        self.execution = Execution(width, fast, bool(unfold), (span_width or width) if width > 1 else 1)
-        if fast and unfold is None and traits.conv_work and model.device.type == "cuda":
-            self.execution = replace(self.execution, unfold=self._seconds(True) < self._seconds(False))
+        if properties.obstacle:
+            log.warning(f"{name}: training a lane at a time in the plain loop, because {properties.obstacle}")
+        step = Step(Forward(model, bf16=bf16), loss, optimizer)
+        weight_bytes = sum(4 * shape.numel() for shape in (model.params | model.buffers).values())
+        self.bare = ChunkTrainer(step, properties, feed, extent, weight_bytes)
+        self._asked_width = execution.width
+        self._audited_rows: dict[ChunkTrainer, int] = {}  # the largest batch in each trainer's audits
+        self._audited_round = 0
+        self.run_loop = cache(self._plain_loop)  # a run's own, which keeps its Python state from round to round
+        self.reference = lru_cache(maxsize=4)(self._plain_loop)  # for audits
+        self.path: FastPath | None = None  # None on the plain level
+        self._adopt(replace(execution, plain=execution.plain or bool(properties.obstacle)))
 
-    def jobs(self, request: Request, workers: int) -> tuple[list[Job], Callable[[], Trained]]:
-        """The jobs, and what gives the result once they are done."""
-        model, lanes, device = self.model, request.lanes, self.model.device
-        table = torch.tensor([0, 0, torch.nan, torch.nan, 0, 1], dtype=torch.float64).repeat(len(lanes), 1)
-        trained = Trained(
-            sums=Weights(*(part.new_zeros(part.shape) for part in request.starts)),
-            lanes=upload(table.numpy(), device),
-            sample_losses=torch.full((int(lanes.sizes.sum()),), torch.nan, device=device)
-            if request.sample_losses
-            else None,
+    def attempt(self, request: Request, workers: Workers) -> Attempt:
+        attempt, lanes = Attempt(self.model, request), request.lanes
+        if self.path is None:
+            order = np.lexsort((lanes.client, lanes.group))
+            order, width = order[lanes.steps[order] > 0], max(1, CACHE_BYTES // 4 // self.model.bytes)
+            for first in range(0, len(order), width):
+                attempt.add_chunk(partial(self._train_plain, request), order[first : first + width], 0, alone=True)
+            return attempt
+
+        tasks = self.path.divide(lanes, workers.count)
+        for task in tasks:
+            attempt.add_chunk(task.trainer, task.lanes, task.cost, alone=not self.properties.thread_safe)
+        rows: dict[ChunkTrainer, int] = {}
+        for task in tasks:
+            largest = min(int(lanes.sizes[task.lanes].max()), self.bare.extent.batch_size)
+            rows[task.trainer] = max(largest, rows.get(task.trainer, 0))
+        # Besides the fixed rounds, a trainer is audited when it is new, or meets batches twice as large as before.
+        due = request.round >= next_audit(self._audited_round)
+        rows = {one: count for one, count in rows.items() if due or count >= 2 * self._audited_rows.get(one, 0)}
+        if rows:
+            self._audited_rows |= rows
+            self._audited_round = request.round
+            audited = [task for task in tasks if task.trainer in rows]
+            attempt.audit = Audit(audited, lanes, attempt.starts, lambda group: self.reference(request.modules[group]))
+            attempt.work += attempt.audit.work()
+        attempt.catch_errors()
+        return attempt
+
+    def settle(self, attempt: Attempt, workers: Workers) -> Trained:
+        """The result of an attempt whose work is done. If it does not count, the round is redone on a lower level."""
+        outcome = self._outcome(attempt, workers)
+        if isinstance(outcome, Trained):
+            return outcome
+        before, request = self.execution, attempt.request
+        trained = self._redo(request, outcome, workers)
+        now = self.execution
+        dropped = [name for name in now.without if name not in before.without]
+        how = "with unpadded batches" if now.padded != before.padded else "without accelerations"
+        how = "in the plain loop" if now.plain else f"without {dropped[0]}" if len(dropped) == 1 else how
+        fallback = f"from round {request.round} on it trains {how}, because {outcome.text}"
+        log.warning(f"{self.name}: {fallback}")
+        return trained._replace(fallback=fallback)
+
+    def release(self) -> None:
+        if self.path:
+            self.path.release()
+
+    def _adopt(self, execution: Execution) -> None:
+        self.release()
+        self.model.reset()
+        self._audited_rows.clear()
+        properties = replace(self.properties, paddable=self.properties.paddable and execution.padded)
+        if properties.paddable != self.bare.properties.paddable:
+            self.bare = replace(self.bare, properties=properties)
+            self.reference.cache_clear()
+        self.path = None if execution.plain else FastPath(self.bare, execution.without, execution.width)
+        self.execution = replace(execution, width=self.path.width) if self.path else execution
+
+    def _outcome(self, attempt: Attempt, workers: Workers) -> Trained | Problem:
+        verdict = attempt.caught(attempt.audit.verdict) if attempt.audit else None
+        if attempt.failure and attempt.failure.out_of_memory:
+            if self.execution.width in (None, 1):
+                raise VmflError("one lane does not fit in the device's memory: lower local.batch_size")
+            log.warning(f"{self.name}: out of memory, so halving the chunks")
+            self._asked_width = (self.execution.width or 2) // 2
+            return self._try(self.execution, attempt.request, workers)
+        if attempt.failure or (verdict and verdict.problem):
+            return attempt.failure or Problem(str(verdict and verdict.problem))
+        return Trained(*attempt.results(), audit_error=verdict and verdict.error)
+
+    def _try(self, execution: Execution, request: Request, workers: Workers) -> Trained | Problem:
+        """Switch to `execution`, and train and audit the round with it."""
+        self._adopt(replace(execution, width=self._asked_width))
+        attempt = self.attempt(request, workers)
+        workers.run(attempt.work)
+        return self._outcome(attempt, workers)
+
+    def _redo(self, request: Request, problem: Problem, workers: Workers) -> Trained:
+        for execution in self._lower_levels(request, problem, workers):
+            if isinstance(outcome := self._try(execution, request, workers), Trained):
+                return outcome
+        raise AssertionError("the plain loop raises its own errors")
+
+    def _lower_levels(self, request: Request, problem: Problem, workers: Workers) -> Iterator[Execution]:
+        """From the one that gives up least."""
+        now, used = self.execution, self.path.used if self.path else []
+        bare = replace(now, without=tuple(fast.ACCELERATIONS))
+        if problem.acceleration:
+            yield replace(now, without=(*now.without, problem.acceleration))
+        if used and isinstance(self._try(bare, request, workers), Trained):  # so an acceleration is at fault
+            yield from (replace(now, without=(*now.without, name)) for name in reversed(used))
+            yield bare
+        if self.properties.paddable and now.padded:
+            yield replace(now, padded=False)
+        yield replace(now, plain=True)
+
+    def _plain_loop(self, make_module: MakeModule) -> PlainLoop:
+        bare = self.bare
+        return PlainLoop(make_module(), bare.step.loss.copy(), bare.properties, bare.feed, bare.step.forward.bf16)
+
+    def _train_plain(self, request: Request, starts: Tensors, chunk: Lanes) -> TrainedChunk:
+        results = []
+        for i, group in enumerate(chunk.group.tolist()):
+            loop, lane = self.run_loop(request.modules[group]), chunk.take(np.array([i]))
+            start = {name: tensor[group] for name, tensor in starts.items()}
+            results.append(loop.train(start, lane, self.bare.step.optimizer, self.bare.extent.batch_size, seeded=True))
+        changes = {name: torch.stack([result.change[name] for result in results]) for name in starts}
+        return TrainedChunk(
+            Updates(dense_changes(changes, self.model.params), self.model.params, chunk.group),
+            lane=np.repeat(np.arange(len(chunk)), [len(result.items) for result in results]),
+            item=np.concatenate([result.items for result in results]),
+            losses=torch.cat([result.losses for result in results]),
         )
-        weights, sums, offsets = model.tensors(request.starts), model.views(trained.sums), starts(lanes.sizes)
-        # Kernels are summed in the layout that they are trained in, and turned round only once.
-        kernels = {name: total for name, total in sums.items() if total.dim() == 5 and self._tuned.images}
-        sums |= {name: new_like(total, True, len(total)).zero_() for name, total in kernels.items()}
-
-        def finish() -> Trained:
-            for name, total in kernels.items():
-                total.copy_(sums[name])
-            return trained
-
-        def collect(index: np.ndarray, outcome: Outcome) -> None:
-            groups = upload(outcome.groups, device)
-            for name, total in outcome.sums.items():
-                if len(total) == 1:  # several times faster
-                    sums[name][outcome.groups[0]] += total[0]
-                else:
-                    sums[name].index_add_(0, groups, total)
-            trained.lanes[upload(index, device)] = outcome.lanes
-            if trained.sample_losses is not None and outcome.sample_losses is not None:
-                trained.sample_losses[upload(ranges(offsets[index], lanes.sizes[index]), device)] = (
-                    outcome.sample_losses
-                )
-
-        load, jobs = self._load(lanes, len(request.starts.params)), []
-        for index in chunks(lanes, load, workers):
-            chunk = lanes.take(index)
-            samples = int(chunk.steps[0] * min(chunk.sizes.max(), self._plain.batch_size))
-            inlet = self.traits.inlet if load.kind[index[0]] < 0 else None
-            shared = self._shared(samples) if not inlet and (chunk.group == chunk.group[0]).all() else ()
-            program = self.program(replace(self._tuned, shared=shared, inlet=inlet, unfold=self.execution.unfold))
-            work = partial(program, weights, chunk, request.norms, request.sample_losses)
-            cost = load.cost(index) * (self.traits.activation_bytes + program.feed.sample_bytes)
-            jobs.append(Job(cost, work, partial(collect, index), self, self.traits.seeded))
-        return jobs, finish
-
-    def program(self, form: Form) -> Program:
-        """The fastest way to run `form` whose first step is right."""
-        if not self.execution.fast:
-            return self._reference
-        if form not in self._programs:
-            program = self._checked(
-                lambda: tuning.traced(self._program(form)), "steps without a span" if form.inlet else "eager steps"
-            ) or (self.program(replace(form, inlet=None)) if form.inlet else self._reference)
-            if self.model.device.type == "cuda" and (replay := program.replay):
-                graphed = replace(program, replay=Graphs(replay, max(2, self.execution.width)))
-                program = self._checked(lambda: graphed, "steps without CUDA graphs", repeats=3) or program
-            self._programs[form] = program
-        return self._programs[form]
-
-    def _checked(self, make: Callable[[], Program], fallback: str, repeats: int = 1) -> Program | None:
-        try:
-            program = make()
-            tuning.check(program, self._plain, self.largest_client, repeats)
-            return program
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # whatever a faster way trips over, the module itself still trains
-            log.warning(f"{self.name}: falling back to {fallback} ({brief(error)})")
-            return None
-
-    def narrow(self) -> bool:
-        """Halve the chunks, if they can be."""
-        width = self.execution.width
-        self.execution = replace(self.execution, width=max(1, width // 2))
-        self._programs.clear()
-        return width > 1
-
-    def _shared(self, samples: int) -> tuple[str, ...]:
-        return tuning.shareable(self._program(self._tuned), samples) if self.execution.fast else ()
-
-    def _load(self, lanes: Lanes, groups: int) -> Load:
-        """A negative kind is a class of span. Otherwise it is the group, if weights are to be shared."""
-        inlet, feed, adam = self.traits.inlet, self._plain.feed, self._plain.step.optimizer.adam
-        seen = lanes.steps * np.minimum(lanes.sizes, self._plain.batch_size)
-        # Lanes can share weights only within a group, which is worth it if groups are large enough to fill chunks.
-        shared = self._shared(int(np.median(seen))) if len(lanes) >= 4 * groups or groups == 1 else ()
-        load = Load(seen, seen, lanes.group * bool(shared), np.full(len(lanes), self.execution.width))
-        if not (inlet and self.execution.fast and feed.device.type == "cpu") or feed.augment or adam:
-            return load
-        out, features = self.model.params[inlet.name]
-        sharing = (inlet.name in shared) & (seen * (out + features) < out * features)  # which is cheaper still
-        spans = choose_spans(lanes, seen * ~sharing, self.model.params, inlet.name)
-        width = np.clip(tuning.CACHE_BYTES // spans.bytes.astype(int), 1, self.execution.span_width)
-        return Load(*np.where(spans.classes > 0, [seen, spans.work.astype(int), -spans.classes, width], load))
-
-    def _seconds(self, unfold: bool) -> float:
-        try:
-            program = self.program(replace(self._tuned, unfold=unfold))
-            return tuning.seconds(program, self.largest_client, self.execution.width)
-        except torch.OutOfMemoryError:
-            return float("inf")
-        finally:
-            self._programs.clear()
 
 
 def train(requests: Sequence[tuple[Trainer, Request]], workers: Workers) -> list[Trained]:
-    """Train the lanes of several models side by side. Nothing given is changed, so a failed try can be repeated."""
-    while True:
-        try:
-            prepared = [trainer.jobs(request, workers.count) for trainer, request in requests]
-            workers.run([job for jobs, _ in prepared for job in jobs])
-            return [finish() for _, finish in prepared]
-        except torch.OutOfMemoryError:
-            prepared = []
-        if not any([trainer.narrow() for trainer, _ in requests]):  # noqa: C419 (all of them narrow)
-            raise VmflError("one lane does not fit in the device's memory: lower local.batch_size")
-        log.warning("out of memory: halving the chunks")
-        torch.cuda.empty_cache()
+    """Train the lanes of several tasks side by side."""
+    attempts = [trainer.attempt(request, workers) for trainer, request in requests]
+    workers.run([item for attempt in attempts for item in attempt.work])
+    return [trainer.settle(attempt, workers) for (trainer, _), attempt in zip(requests, attempts, strict=True)]

@@ -1,8 +1,7 @@
-"""Share the device among independent jobs: a core each on a CPU, a stream for each task on a GPU."""
+"""Share the device among independent pieces of work: a core each on a CPU, and one after another on a GPU."""
 
-import ctypes
 import os
-import platform
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,102 +10,80 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vmfl.engine.survey import private_generators
-from vmfl.errors import VmflError
+from vmfl.engine.batching import NO_BATCHING_RULE
+from vmfl.engine.generators import private_generators
+from vmfl.engine.precision import tensor_float32
+from vmfl.utils.errors import VmflError
 
 MOST_WORKERS = 8  # the threads share one interpreter; further cores work inside each operation
 
 
-class Job(NamedTuple):
-    cost: float
+class WorkItem(NamedTuple):
     work: Callable[[], Any]
-    collect: Callable[[Any], None]  # runs on the calling thread, in an order that does not depend on timing
-    owner: object
-    alone: bool = False  # it uses the global random generators
+    collect: Callable[[Any], None]  # gets the result on the calling thread, in an order that does not depend on timing
+    cost: float = 0  # the costliest start first
+    alone: bool = False  # it uses something global, such as the random generators, so nothing may run beside it
+    occasional: bool = False  # the others keep their number of threads, and so their rounding, with or without it
 
 
 class Workers:
-    def __init__(self, device: torch.device, cores: int) -> None:
-        self.device, self.cores = device, cores
+    def __init__(self, device: torch.device, cores: int, tf32: bool = False) -> None:
+        self.device, self.cores, self.tf32 = device, cores, tf32
         self.count = min(cores, MOST_WORKERS) if device.type == "cpu" else 1
         self._pool = ThreadPoolExecutor(self.count, thread_name_prefix="vmfl")
-        self._streams: dict[object, Any] = {}
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Keep the calling thread to one core, since its idle helpers would spin on the workers' cores."""
+        """Set what the whole process shares, and put all of it back afterwards."""
         with ExitStack() as stack:
+            stack.enter_context(tensor_float32(self.tf32))
+            stack.enter_context(warnings.catch_warnings())
+            for message in (NO_BATCHING_RULE, "RNN module weights are not part of single contiguous chunk"):
+                warnings.filterwarnings("ignore", message)
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             stack.callback(self._pool.shutdown, cancel_futures=True)
-            if self.device.type == "cuda":
+            if self.device.type == "cuda":  # cuDNN would otherwise choose its kernels by a stopwatch
                 cudnn = torch.backends.cudnn
                 for name, value in (("deterministic", True), ("benchmark", False)):
                     stack.callback(setattr, cudnn, name, getattr(cudnn, name))
                     setattr(cudnn, name, value)
                 stack.enter_context(torch.cuda.device(self.device))
-            stack.enter_context(_keeping_freed_memory())
-            _use_threads(1)
+            _use_threads(1)  # the idle helpers of this thread would spin on the workers' cores
             yield
 
-    def run(self, jobs: Sequence[Job]) -> None:
-        jobs = sorted(jobs, key=lambda job: -job.cost)
-        if alone := [job for job in jobs if job.alone]:
+    def run(self, items: Sequence[WorkItem]) -> None:
+        items = sorted(items, key=lambda item: -item.cost)
+        if alone := [item for item in items if item.alone]:
             with private_generators(self.device):
                 _use_threads(self.cores)
-                for job in alone:
-                    job.collect(job.work())
+                for item in alone:
+                    item.collect(item.work())
                 _use_threads(1)
-        shared = [job for job in jobs if not job.alone]
-        if self.device.type == "cuda":
-            self._on_streams(shared)
+        shared = [item for item in items if not item.alone]
+        if self.device.type == "cuda":  # on one stream, so that no two kernels can ever meet in the same memory
+            for item in shared:
+                item.collect(item.work())
         elif shared:
             self._on_cores(shared)
 
-    def _on_cores(self, jobs: Sequence[Job]) -> None:
-        threads = self.cores // min(len(jobs), self.count)
+    def _on_cores(self, items: Sequence[WorkItem]) -> None:
+        regular = sum(not item.occasional for item in items)
+        threads = self.cores // min(max(regular, 1), self.count)
 
-        def work(job: Job) -> Any:
+        def work(item: WorkItem) -> Any:
             _use_threads(threads)
-            return job.work()
+            return item.work()
 
-        pending: deque[tuple[Job, Future]] = deque()
+        pending: deque[tuple[WorkItem, Future]] = deque()
         try:
-            for position, job in enumerate(jobs, 1):
-                pending.append((job, self._pool.submit(work, job)))
-                while len(pending) > (8 * self.count if position < len(jobs) else 0):  # results wait in memory
+            for position, item in enumerate(items, 1):
+                pending.append((item, self._pool.submit(work, item)))
+                while len(pending) > (8 * self.count if position < len(items) else 0):  # results wait in memory
                     oldest, future = pending.popleft()
                     oldest.collect(future.result())
         finally:
             for _, future in pending:
                 future.cancel()
-
-    def _on_streams(self, jobs: Sequence[Job]) -> None:
-        main = torch.cuda.current_stream()
-        for job in jobs:
-            if job.owner not in self._streams:
-                self._streams[job.owner] = torch.cuda.Stream()
-        for stream in self._streams.values():
-            stream.wait_stream(main)
-        try:
-            for job in jobs:
-                with torch.cuda.stream(self._streams[job.owner]):
-                    job.collect(job.work())
-        finally:
-            for stream in self._streams.values():
-                main.wait_stream(stream)
-
-
-@contextmanager
-def _keeping_freed_memory() -> Iterator[None]:
-    """glibc hands large blocks back to the system when they are freed, and the next step then faults them in again."""
-    set_option = ctypes.CDLL(None).mallopt if platform.libc_ver()[0] == "glibc" else lambda option, value: None
-    trim_threshold, top_pad, mmap_threshold, mmap_max = -1, -2, -3, -4
-    for option, value in ((trim_threshold, 2**30), (top_pad, 2**27), (mmap_threshold, 2**25), (mmap_max, 0)):
-        set_option(option, value)
-    try:
-        yield
-    finally:
-        set_option(mmap_max, 2**16)  # its default
 
 
 def usable_cores() -> int:

@@ -15,7 +15,7 @@ from tensorboard.plugins.hparams import summary_v2 as hparams
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorboard.util.tensor_util import make_tensor_proto
 
-from vmfl.config import flattened
+from vmfl.config.schema import flattened
 
 EVENTS = "events.out.tfevents.vmfl"
 _TAGS = {

@@ -12,7 +12,7 @@ from vmfl.fpc import shares
 from vmfl.output.text import cell, csv_bytes
 
 if TYPE_CHECKING:
-    from vmfl.run import Run
+    from vmfl.simulation.run import Run
 
 
 def clients_csv(run: "Run") -> memoryview:
@@ -31,8 +31,8 @@ def clients_csv(run: "Run") -> memoryview:
     }
     columns = {name: _numbers(np.broadcast_to(table, counts.shape).flatten()) for name, table in tables.items()}
     columns["task"] = _texts(list(run.config.tasks)).take(columns["task"])
-    if run.names:
-        columns["name"] = _texts(run.names).take(columns["client"])
+    if run.population.names:
+        columns["name"] = _texts(run.population.names).take(columns["client"])
     (buffer := io.BytesIO()).write(csv_bytes([list(columns)]))
     table = pa.Table.from_arrays(list(columns.values()), list(columns))
     pyarrow.csv.write_csv(table, buffer, pyarrow.csv.WriteOptions(include_header=False))

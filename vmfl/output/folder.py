@@ -14,8 +14,8 @@ from typing import Any, Self
 import yaml
 from filelock import FileLock, Timeout
 
-from vmfl.errors import VmflError, brief
-from vmfl.lazy import torch
+from vmfl.utils.errors import VmflError, brief
+from vmfl.utils.lazy import torch
 
 FORMAT = 1
 LOCK = ".lock"

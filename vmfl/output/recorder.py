@@ -10,16 +10,17 @@ import numpy as np
 import torch
 
 from vmfl import __version__
-from vmfl.config import flattened, may_change
-from vmfl.errors import VmflError, brief
+from vmfl.config.schema import flattened, may_change
 from vmfl.output import board, pictures
 from vmfl.output.clients import clients_csv
 from vmfl.output.folder import FORMAT, RunFolder, write_tensors, write_whole, write_yaml
 from vmfl.output.text import cell, csv_bytes
-from vmfl.system import Status
+from vmfl.simulation.clock import Status
+from vmfl.simulation.population import partition_labels
+from vmfl.utils.errors import VmflError, brief
 
 if TYPE_CHECKING:
-    from vmfl.run import Run
+    from vmfl.simulation.run import Run
 
 METRICS, SELECTIONS = "metrics.csv", "selections.csv"
 VERSIONS = {
@@ -37,7 +38,7 @@ class Recorder:
         """Restores `run` from the folder's checkpoint, if there is one. Nothing is written before `open`."""
         self.folder, self.run = folder, run
         self.closed, self._opened = False, False
-        self._tasks = [workload.name for workload in run.workloads]
+        self._tasks = [task.name for task in run.tasks]
         self._hashes, self._file_hashes = run.hashes(), run.file_hashes()
         self._settings = {key: value for key, value in flattened(run.config.described()) if not may_change(key, value)}
         self._pending: dict[str, list[bytes]] = {METRICS: [], SELECTIONS: [], board.EVENTS: []}
@@ -50,6 +51,7 @@ class Recorder:
                 raise VmflError(f"{changed[0]} has changed since {folder.path} was started, so it cannot be resumed")
             run.restore(saved["state"])
             self._file_hashes = folder.summary().get("hashes", {})  # those that it started from
+            run.audits = folder.summary().get("audit", {})
             self._lengths, run.diverged = saved["lengths"], saved["diverged"]
             for name in (METRICS, SELECTIONS):
                 if not (folder.path / name).exists() or (folder.path / name).stat().st_size < self._lengths[name]:
@@ -66,14 +68,15 @@ class Recorder:
             "coverage",
             "accuracy",
         ]
-        for workload in run.workloads:
-            names = ["accuracy", "loss", *workload.task.metrics, "train_loss", "slots"]
-            names += ["client_mean", "client_std", "client_worst"] * bool(run.held_out)
-            self._columns += [f"{workload.name}/{name}" for name in dict.fromkeys(names)]
+        for task in run.tasks:
+            names = ["accuracy", "loss", *task.settings.metrics, "train_loss", "slots"]
+            names += ["client_mean", "client_std", "client_worst"] * bool(run.population.held_out)
+            self._columns += [f"{task.name}/{name}" for name in dict.fromkeys(names)]
 
-    def open(self, plan: Callable[[], dict[str, Any]]) -> None:
+    def open(self, execution: Callable[["Run"], dict[str, Any]]) -> None:
+        """`execution` gives the summary's entries on how the run is being executed."""
         run, path = self.run, self.folder.path
-        self._plan, self._opened, self._seconds = plan, True, run.state.seconds
+        self._execution, self._opened, self._seconds = execution, True, run.state.seconds
         write_yaml(path / "config.yaml", run.config.described())
         for name, length in self._lengths.items():
             with (path / name).open("ab") as file:
@@ -82,7 +85,10 @@ class Recorder:
             header = ["round", "client", "task", "status", "samples", "loss", "duration"]
             self._pending[METRICS].append(csv_bytes([map(cell, self._columns)]))
             self._pending[SELECTIONS].append(csv_bytes([header]))
-            counts = [h.label_counts(run.labels(task), _SHOWN_CLIENTS) for task, h in enumerate(run.holdings)]
+            counts = [
+                index.label_counts(partition_labels(task.arrays), _SHOWN_CLIENTS)
+                for task, index in zip(run.tasks, run.population.training, strict=True)
+            ]
             tables: dict[str, Any] = {f"task{task}": table for task, table in enumerate(counts)}
             np.savez(buffer := io.BytesIO(), **tables)
             write_whole(path / "partition.npz", buffer.getbuffer())
@@ -93,17 +99,20 @@ class Recorder:
             ]
         self.flush()
         tasks = {
-            workload.name: {
-                "classes": workload.arrays.classes,
-                "columns": workload.arrays.columns or None,
+            task.name: {
+                "classes": task.arrays.classes,
+                "columns": task.arrays.columns or None,
                 "cost": cost,
             }
-            | {"normalize": workload.normalize and dict(zip(("mean", "std"), workload.normalize, strict=True))}
-            for workload, cost in zip(run.workloads, run.costs.tolist(), strict=True)
+            | {
+                "normalize": task.definition.normalize
+                and dict(zip(("mean", "std"), task.definition.normalize, strict=True))
+            }
+            for task, cost in zip(run.tasks, run.costs.tolist(), strict=True)
         }
         device = torch.cuda.get_device_name(run.device) if run.device.type == "cuda" else "cpu"
         hashes = self._file_hashes | self._hashes
-        entries = {"versions": VERSIONS, "device": device, "plan": plan(), "hashes": hashes, "tasks": tasks}
+        entries = {"versions": VERSIONS, "device": device, **execution(run), "hashes": hashes, "tasks": tasks}
         self.folder.update(status="running", error=None, round=run.state.round, **entries)
 
     def log(self, row: dict[str, float], selections: list[list]) -> None:
@@ -138,7 +147,7 @@ class Recorder:
         )
         untrained = [name for name, updated in zip(self._tasks, run.state.updated, strict=True) if not updated]
         counted = {"diverged_updates": run.state.diverged_updates, "untrained": untrained}
-        self.folder.update(round=run.state.round, final=run.state.final, plan=self._plan(), **counted)
+        self.folder.update(round=run.state.round, final=run.state.final, **self._execution(run), **counted)
 
     def close(self) -> None:
         """Write the results so far, and last of all the status that says they are whole."""
@@ -158,9 +167,9 @@ class Recorder:
 
     def _write_results(self) -> None:
         run, path = self.run, self.folder.path
-        for task, workload in enumerate(run.workloads if run.training else ()):
+        for number, task in enumerate(run.tasks if run.training else ()):
             (path / "models").mkdir(exist_ok=True)
-            write_tensors(path / "models" / f"{workload.name}.pt", workload.model.state_dict(run.state.weights(task)))
+            write_tensors(path / "models" / f"{task.name}.pt", task.model.state_dict(run.state.weights(number)))
         write_whole(path / "clients.csv", clients_csv(run))
         counts, reference = run.state.counts.cpu().numpy(), run.view().reference
         shown = {

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vmfl.errors import unknown
-from vmfl.lazy import torch
 from vmfl.output.folder import RunFolder, write_whole
 from vmfl.output.text import cell, csv_bytes
+from vmfl.utils.errors import unknown
+from vmfl.utils.lazy import torch
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -1,6 +1,5 @@
 """Selection policies. `protocol.py` says what one is; each other file is a method."""
 
-from vmfl.choice import named
 from vmfl.policies.entropy_latency import EntropyLatency
 from vmfl.policies.fairhetero import FairHetero
 from vmfl.policies.fairhetero_simple import FairHeteroSimple
@@ -14,6 +13,7 @@ from vmfl.policies.oort_simple import OortSimple
 from vmfl.policies.proportional import Proportional
 from vmfl.policies.round_robin import RoundRobin
 from vmfl.policies.ucb import ParetoUcb, RanklistUcb
+from vmfl.utils.choices import named
 
 POLICIES = named(
     MultiFedAvg,

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vmfl.errors import VmflError
 from vmfl.policies.protocol import Cohort, Plan, State, View
+from vmfl.utils.errors import VmflError
 
 
 def cohort(given: Any, view: View) -> Cohort:

@@ -8,10 +8,10 @@ from collections.abc import Collection
 from pydantic import Field
 
 from vmfl.fpc import shares
-from vmfl.keys import Key
-from vmfl.lazy import torch
 from vmfl.policies import tools
 from vmfl.policies.protocol import Cohort, Policy, Probe, State, View
+from vmfl.utils.keys import Key
+from vmfl.utils.lazy import torch
 
 
 class EntropyLatency(Policy):

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import Field, model_validator
 
-from vmfl.errors import VmflError
-from vmfl.keys import Key
-from vmfl.lazy import torch
 from vmfl.policies import tools
 from vmfl.policies.multifedavg import MultiFedAvg
 from vmfl.policies.protocol import Cohort, Plan, Probe, Samples, Shapes, State, Updates, View
+from vmfl.utils.errors import VmflError
+from vmfl.utils.keys import Key
+from vmfl.utils.lazy import torch
 
 if TYPE_CHECKING:
     from torch import Size, Tensor

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
 
-from vmfl.keys import Key
 from vmfl.policies import tools
 from vmfl.policies.protocol import Cohort, Policy, Probe, State, View
+from vmfl.utils.keys import Key
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -6,10 +6,10 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from vmfl.fpc import shares
-from vmfl.keys import Key
-from vmfl.lazy import torch
 from vmfl.policies import tools
 from vmfl.policies.protocol import Cohort, Plan, Policy, Probe, Samples, Shapes, State, Updates, View
+from vmfl.utils.keys import Key
+from vmfl.utils.lazy import torch
 
 if TYPE_CHECKING:
     from torch import Tensor

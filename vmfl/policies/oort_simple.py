@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from vmfl.keys import Key
-from vmfl.lazy import torch
 from vmfl.policies import tools
 from vmfl.policies.protocol import Cohort, Feedback, Policy, State, View
+from vmfl.utils.keys import Key
+from vmfl.utils.lazy import torch
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
-from vmfl.choice import Choice
 from vmfl.fpc import Reference
-from vmfl.keys import Key
+from vmfl.utils.choices import Choice
+from vmfl.utils.keys import Key
 
 if TYPE_CHECKING:
     from torch import Size, Tensor

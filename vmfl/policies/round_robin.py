@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from vmfl.keys import Key
 from vmfl.policies import tools
 from vmfl.policies.protocol import Cohort, Feedback, Policy, State, View
+from vmfl.utils.keys import Key
 
 
 class RoundRobin(Policy):

@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from vmfl.keys import Key
-from vmfl.lazy import torch
 from vmfl.policies.protocol import Cohort, View
+from vmfl.utils.keys import Key
+from vmfl.utils.lazy import torch
 
 if TYPE_CHECKING:
     from torch import Tensor

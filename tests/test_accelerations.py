@@ -1,0 +1,72 @@
+"""When each acceleration applies, and that it then gives the plain loop's result."""
+
+import pytest
+import torch
+import zoo
+from oracle import assert_matches_plain_loop, make_lanes, make_trainer, run
+from torch import nn
+from zoo import Odd
+
+from vmfl.engine.fast.cpu.span import estimate_spans
+
+pytestmark = [pytest.mark.accelerations, pytest.mark.filterwarnings("error")]
+
+
+@pytest.mark.parametrize("width", [1, 3, 7])
+def test_small_clients_share_their_dense_weights(width):
+    lanes = make_lanes([3, 9, 12, 5, 7, 8, 2], 4, epochs=2, lr=[0.1, 0.2, 0.1, 0.05, 0.1, 0.1, 0.3])
+    trainer, _ = assert_matches_plain_loop(*zoo.case(zoo.mlp, zoo.VECTOR, 46), lanes, 4, width=width)
+    assert {"shared_weights", "replay"} <= {*trainer.path.used}
+
+
+def wide_images():
+    return nn.Sequential(nn.Flatten(), nn.Linear(768, 20), nn.Tanh(), nn.Linear(20, 3))
+
+
+def wide_with_batch_norm():
+    return nn.Sequential(nn.Flatten(), nn.Linear(768, 20, bias=False), nn.BatchNorm1d(20), nn.Linear(20, 3))
+
+
+@pytest.mark.parametrize(
+    "hyper", [{}, {"weight_decay": 0.1, "prox_mu": [0, 1, 2, 0, 1]}, {"momentum": 0.5, "prox_mu": 1}]
+)
+@pytest.mark.parametrize(("model", "width"), [(wide_images, 1), (wide_images, 3), (wide_with_batch_norm, 3)])
+def test_many_epochs_train_the_first_layer_in_the_span_of_the_samples(model, width, hyper, caplog, monkeypatch):
+    monkeypatch.setattr("vmfl.engine.fast.cpu.span._CHUNK", -1e9)  # it pays even for so few lanes
+    lanes = make_lanes([5, 13, 1, 37, 14], 8, epochs=4, group=[0, 1, 0, 1, 2], lr=0.01, **hyper)
+    trainer, _ = assert_matches_plain_loop(*zoo.case(model, (3, 16, 16), 70), lanes, 8, width=width)
+    assert {"span", "replay"} <= {*trainer.path.used} and not caplog.records
+
+
+def test_a_span_is_for_small_clients_with_several_epochs():
+    def classes(sizes, epochs):
+        lanes = make_lanes(sizes, 10, epochs)
+        return estimate_spans(lanes, 10 * lanes.steps, {"weight": torch.Size([10, 784])}, "weight").classes.tolist()
+
+    assert classes([20] * 40 + [60] * 20 + [2000], 10) == [1] * 40 + [2] * 20 + [0]
+    assert classes([20] * 40, 1) == [0] * 40
+
+
+@pytest.mark.parametrize("grad_mode", [torch.enable_grad, torch.no_grad])
+def test_a_large_lstm_keeps_its_fused_kernel(grad_mode, caplog):
+    module, x, y = zoo.case(lambda: zoo.Recurrent(nn.LSTM, hidden=160, num_layers=2), 12, 20)
+    lanes = make_lanes([7, 13], 4)
+    trainer, expected = assert_matches_plain_loop(module, x, y, lanes, 4)
+    with grad_mode():
+        torch.testing.assert_close(run(make_trainer(module, x, y, lanes, 4), lanes).sums.params, expected.sums.params)
+    assert trainer.execution.width == 1 and not caplog.records
+
+
+@pytest.mark.parametrize(
+    ("body", "first"),
+    [
+        (lambda s, x: s.a(x.view(len(x), 8, 8).flatten(1)), True),
+        (lambda s, x: s.a(x.clamp_max(100)), False),  # changes nothing in the samples tried
+        (lambda s, x: s.a(x.clamp_max_(100)), False),
+        (lambda s, x: s.a(x) + (x[:, :8] > 100), False),
+        (lambda s, x: s.a(x) + s.b(x), False),
+    ],
+)
+def test_only_the_sole_reader_of_the_samples_can_be_trained_in_a_span(body, first):
+    trainer = make_trainer(*zoo.case(lambda: Odd(body), zoo.VECTOR, 8), make_lanes([8], 4), 4)
+    assert trainer.path.trainer.step.found.first == ("a.weight" if first else None)

@@ -1,0 +1,1 @@
+"""What the server makes of the updates that clients return."""

@@ -1,0 +1,275 @@
+"""What a run is: every setting, its default and its bounds."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+import numpy as np
+from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
+
+from vmfl.aggregation.server import SERVER_RULES, FedAvg, ServerRule
+from vmfl.config.devices import SPEEDS, Devices, LogNormal, Speeds, Stragglers
+from vmfl.data.augment import Augment
+from vmfl.data.partitions import PARTITIONS, Dirichlet, Partition, Replacement
+from vmfl.engine.fast import ACCELERATIONS
+from vmfl.models import MODELS
+from vmfl.policies import POLICIES, MultiFedAvg
+from vmfl.policies.protocol import Policy
+from vmfl.utils.choices import OBJECT, Choice, Settings, choose, is_reference, placeholder
+from vmfl.utils.errors import VmflError, unknown
+
+MOST_CLIENTS = 10_000_000
+MOST_ROUNDS = 1_000_000
+MOST_RUNS = 10_000
+PATH_KEYS = ("data", "test_data", "init", "path")
+SEEDED_HASH = "partition or speeds"  # among the hashes that guard a resume
+LOSS_NAMES = ("cross_entropy", "mse", "l1")
+CHOICES: dict[str, tuple[str, type[Choice], dict[str, Any]]] = {
+    "policy": ("policy", Policy, POLICIES),
+    "speeds": ("kind of speeds", Speeds, SPEEDS),
+    "partition": ("partition", Partition, PARTITIONS),
+    "server": ("server rule", ServerRule, SERVER_RULES),
+}
+T = TypeVar("T", bound=BaseModel)
+Positive = Annotated[int, Field(ge=1)]
+
+
+class Local(Settings):
+    epochs: int = Field(1, ge=1, le=100_000)
+    steps: int | None = Field(None, ge=1, le=10_000_000)  # wins over epochs when set
+    batch_size: int = Field(64, ge=1, le=2**31)
+    optimizer: Literal["sgd", "adam"] = "sgd"
+    lr: float = Field(0.01, ge=0)
+    lr_decay: float = Field(1, gt=0, le=1)  # a factor for each round
+    momentum: float = Field(0, ge=0, lt=1)
+    weight_decay: float = Field(0, ge=0)
+    weight_decay_on: tuple[str, ...] | None = None  # parameter names; None is all
+    prox_mu: float = Field(0, ge=0)
+
+    @model_validator(mode="after")
+    def _momentum_is_for_sgd(self) -> Self:
+        if self.optimizer == "adam" and self.momentum:
+            raise VmflError("momentum is a setting of sgd, not of adam")
+        return self
+
+
+class Evaluation(Settings):
+    every: Positive = 5
+    last: Positive = 1  # each of the last so many rounds is evaluated too
+    holdout: float = Field(0, ge=0, lt=1)
+
+
+class Engine(Settings):
+    fast: bool = True  # False switches off every acceleration
+    without: tuple[str, ...] = ()  # accelerations to switch off, by name
+    chunk: Positive | None = None  # lanes trained at once; None fits them to the cache or the GPU's memory
+
+    @field_validator("without", mode="before")
+    @classmethod
+    def _known_accelerations(cls, given: Any) -> tuple[str, ...]:
+        names = [
+            str(name).lower().replace("-", "_") for name in (given if isinstance(given, (list, tuple)) else [given])
+        ]
+        for name in names:
+            if name not in ACCELERATIONS:
+                raise unknown("acceleration", name, ACCELERATIONS)
+        return tuple(name for name in ACCELERATIONS if name in names)
+
+
+class Normalize(Settings):
+    mean: tuple[float, ...]
+    std: tuple[Annotated[float, Field(gt=0)], ...]
+
+    @field_validator("mean", "std", mode="before")
+    @classmethod
+    def _listed(cls, value: Any) -> Any:
+        return value if isinstance(value, (list, tuple)) else [value]
+
+
+class Task(Settings):
+    data: Any
+    model: Any = "mlp"
+    cost: float | None = Field(None, gt=0)
+    test_data: Any = None
+    label_column: str | None = None
+    client_column: str | None = None
+    image_size: Positive | tuple[Positive, Positive] | None = None
+    fraction: float = Field(1, gt=0, le=1)
+    normalize: Normalize | bool | None = None  # None: images and tables, by their own statistics
+    augment: Augment | None = None
+    loss: Any = "cross_entropy"
+    targets: Literal["classes", "values"] | None = None  # for a loss of the user's own
+    metrics: dict[str, Any] = Field(default_factory=dict)
+    weighting: Literal["samples", "batches", "uniform"] = "samples"
+    init: Any = None
+    partition: Any = None
+    local: dict[str, Any] | None = None
+    server: Any = None
+
+    @property
+    def regression(self) -> bool | None:
+        """None if only the data can tell."""
+        if self.loss in LOSS_NAMES:
+            return self.loss != "cross_entropy"
+        return None if self.targets is None else self.targets == "values"
+
+    @field_validator("model", "loss")
+    @classmethod
+    def _known_or_code(cls, value: Any, info: Any) -> Any:
+        known = MODELS if info.field_name == "model" else LOSS_NAMES
+        if callable(value) or (isinstance(value, str) and is_reference(value)):
+            return value
+        if str(value).lower() not in known:
+            raise unknown(info.field_name, value, known)
+        return value.lower()
+
+    @field_validator("metrics")
+    @classmethod
+    def _own_names(cls, metrics: dict[str, Any]) -> dict[str, Any]:
+        if taken := metrics.keys() & {"loss", "train_loss", "slots", "client_mean", "client_std", "client_worst"}:
+            raise VmflError(f"'{min(taken)}' is one of vmfl's own columns: name the metric otherwise")
+        return metrics
+
+
+class TaskRules(Settings):
+    """The settings that a task may override, as they hold for that task."""
+
+    partition: Partition = Dirichlet()
+    local: Local = Local()
+    server: ServerRule = FedAvg()
+
+    @field_validator(*CHOICES, mode="before", check_fields=False)
+    @classmethod
+    def _chosen(cls, value: Any, info: Any) -> Any:
+        default = cls.model_fields[info.field_name].default
+        if isinstance(value, Mapping) and "name" not in map(str.lower, map(str, value)):
+            value = {"name": default.name, **value}
+        return choose(value, *CHOICES[info.field_name])
+
+
+class Config(TaskRules):
+    seed: int = Field(0, ge=0, lt=2**63)
+    clients: int | None = Field(None, ge=1, le=MOST_CLIENTS)  # None: as many as the data or the table has, else 40
+    rounds: int = Field(100, ge=1, le=MOST_ROUNDS)
+    participation: float = Field(0.3, gt=0, le=1)
+    per_round: Positive | None = None
+    policy: Policy = MultiFedAvg()
+    speeds: Speeds = LogNormal()
+    devices: Devices = Devices()
+    deadline: float | None = Field(None, gt=0)
+    stragglers: Stragglers = Stragglers()
+    eval: Evaluation = Evaluation()
+    precision: Literal["fp32", "tf32", "bf16"] = "fp32"
+    device: str = "auto"
+    engine: Engine = Engine()
+    tasks: dict[str, Task] = Field(min_length=1)
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device.lower()):
+            raise VmflError(f"must be auto, cpu, cuda or cuda:N, not '{device}'")
+        return device.lower()
+
+    @field_validator("tasks", mode="before")
+    @classmethod
+    def _usable_names(cls, tasks: Any) -> Any:
+        if not isinstance(tasks, Mapping):
+            raise VmflError("must map each task's name to its settings, as in {digits: {data: mnist, model: mlp}}")
+        names = [str(name) for name in tasks]
+        for name in names:  # a task's name is also the name of its model's file
+            if not name.strip(". ") or len(name.encode()) > 200 or not name.isprintable() or set(name) & set("/\\"):
+                raise VmflError(f"{name!r} cannot name a task: it must be usable as a file name")
+        if len({name.casefold() for name in names}) < len(names):
+            raise VmflError("two tasks have the same name, apart from letter case")
+        return dict(zip(names, tasks.values(), strict=True))
+
+    @model_validator(mode="after")
+    def _tasks_agree(self) -> Self:
+        for rules in self.rules.values():
+            if self.eval.holdout and isinstance(rules.partition, Replacement):
+                raise VmflError(
+                    "clients that draw with replacement would train on held-out samples: set eval.holdout to 0"
+                )
+        return self
+
+    @cached_property
+    def rules(self) -> dict[str, TaskRules]:
+        def merged(task: Task, key: str) -> Any:
+            own, shared = getattr(task, key), getattr(self, key)
+            if key == "local":
+                return dict(shared) | {str(name).lower(): value for name, value in (own or {}).items()}
+            return shared if own is None else {"name": shared, **own} if isinstance(own, Mapping) else own
+
+        return {
+            name: validated(TaskRules, {key: merged(task, key) for key in TaskRules.model_fields}, f"tasks.{name}")
+            for name, task in self.tasks.items()
+        }
+
+    def slots(self, clients: int) -> int:
+        return cohort_size(clients, self.participation, self.per_round)
+
+    def described(self) -> dict[str, Any]:
+        """As a configuration file gives it, with every default written out."""
+        described = plain(self)
+        first = [name for name in type(self).model_fields if name not in TaskRules.model_fields and name != "tasks"]
+        return {name: described[name] for name in (*first, *TaskRules.model_fields, "tasks")}
+
+
+def cohort_size(clients: int, participation: float, per_round: int | None) -> int:
+    return min(clients, per_round or max(1, int(participation * clients + 1e-9)))
+
+
+def plain(value: Any, key: str = "") -> Any:
+    """In the types that YAML and JSON have."""
+    if isinstance(value, Choice):
+        return value.described()
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or isinstance(value, (str, int, float)):
+        return value
+    if key not in PATH_KEYS:
+        if isinstance(value, (BaseModel, Mapping)):
+            return {name: plain(item, name.rpartition(".")[2] * (key != "tasks")) for name, item in dict(value).items()}
+        if isinstance(value, (list, tuple)):
+            return [plain(item) for item in value]
+    return placeholder(value)
+
+
+def flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """By dotted key, with a choice's name under the choice's own key."""
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from flattened(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}".removesuffix(".name"), value
+
+
+def may_change(key: str, saved: Any) -> bool:
+    """Whether a resume may set this key anew. Hashes guard what paths point to."""
+    return key in ("rounds", "device") or (
+        isinstance(saved, str) and (saved.startswith(OBJECT) or os.path.isabs(saved))
+    )
+
+
+def validated(model: type[T], given: Any, where: str = "") -> T:
+    """Pydantic's first complaint becomes a one-line error."""
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        problem = error.errors()[0]
+    parts = [
+        str(part)
+        for part in (where, *problem["loc"])
+        if part != "" and not re.search(r"\[|^constrained-|^(int|bool)$", str(part))
+    ]
+    text = problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
+    if problem["type"] == "missing":
+        text = "is required"
+    elif problem["type"] in ("model_type", "dict_type"):
+        text = f"must be a mapping of settings, not {problem['input']!r:.60}"
+    elif problem["type"] != "value_error":
+        text = f"{text[0].lower()}{text[1:]}, not {problem['input']!r:.60}"
+    raise VmflError(f"{'.'.join(parts)}: {text}" if parts else text)

@@ -1,0 +1,132 @@
+"""Which samples each lane of a chunk trains on at each step. It is all laid out on the host before the first step."""
+
+from collections.abc import Callable, Iterator, Mapping
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from vmfl.data.feed import Feed, upload
+from vmfl.engine.lanes import Lanes, shuffles, step_keys
+from vmfl.engine.step import Batch
+from vmfl.utils.ragged import counting, starts
+
+_BLOCK_BYTES = {"cpu": 2**21, "cuda": 2**27}  # of samples that are decoded at once
+
+
+class Call(NamedTuple):
+    """One call of the stacked step, for the lanes from `low` up to `high`."""
+
+    step: int  # of local training, from 0
+    low: int
+    high: int
+    rows: int  # samples for each lane, padding included
+
+
+class BatchLayout(NamedTuple):
+    calls: np.ndarray  # [calls, 4]: the fields of `Call`
+    step_keys: np.ndarray  # a key for each lane of each call
+    # The rest have an entry for each row of each lane of each call.
+    lane: np.ndarray
+    item: np.ndarray  # which of that lane's samples
+    share: np.ndarray  # the sample's weight in its batch's mean loss; 0 for padding
+    sample_keys: np.ndarray
+
+
+def lay_out(lanes: Lanes, batch_size: int, *, pad: bool, fewest_rows: int, few_shapes: bool = False) -> BatchLayout:
+    """`lanes` come sorted by falling steps, so those still at work are always the first ones.
+
+    With `pad`, each step is one call, in which shorter batches repeat a sample at no weight. Without, neighbours with
+    equally long batches share a call, and a batch under `fewest_rows` is skipped. `few_shapes` pads further: every
+    call has the same rows, and lanes that have finished fill it up to one of a few widths.
+    """
+    per_epoch = -(-lanes.sizes // batch_size)
+    epochs = -(-lanes.steps // per_epoch)
+    order, sample_keys = shuffles(lanes, epochs)
+
+    # An entry for each lane of each step: how many real samples it has there, and where they begin in `order`.
+    at_work = len(lanes) - np.searchsorted(lanes.steps[::-1], np.arange(lanes.steps[0]), side="right")
+    step, lane = counting(np.minimum(round_up(at_work, 2), len(lanes)) if pad and few_shapes else at_work)
+    finished = step >= lanes.steps[lane]
+    epoch, batch = np.divmod(np.where(finished, 0, step), per_epoch[lane])
+    real = np.where(finished, 0, np.minimum(batch_size, lanes.sizes[lane] - batch * batch_size))
+    begin = starts(epochs * lanes.sizes)[lane] + epoch * lanes.sizes[lane] + batch * batch_size
+    if not pad:
+        step, lane, real, begin = (array[real >= fewest_rows] for array in (step, lane, real, begin))
+
+    # An entry for each call.
+    opens_call = (np.diff(step, prepend=-1) != 0) | (np.diff(lane, prepend=-1) != 1)
+    heads = np.flatnonzero(opens_call if pad else opens_call | (np.diff(real, prepend=0) != 0))
+    width = np.diff(heads, append=len(lane))
+    rows = np.maximum.reduceat(real, heads) if len(heads) else heads
+    if pad:
+        rows = np.maximum(np.full_like(rows, rows.max()) if few_shapes else rows, 2)
+
+    entry, row = counting(np.repeat(rows, width))
+    is_real = row < real[entry]
+    source = begin[entry] + row * is_real
+    return BatchLayout(
+        calls=np.stack([step[heads], lane[heads], lane[heads] + width, rows], 1),
+        step_keys=step_keys(lanes.key[lane], step),
+        lane=lane[entry],
+        item=order[source],
+        share=(1 / np.maximum(real, 1)).astype(np.float32)[entry] * is_real,
+        sample_keys=sample_keys[source],
+    )
+
+
+def round_up(sizes: np.ndarray, per_octave: int) -> np.ndarray:
+    """With two to the octave: to 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on."""
+    unit = np.maximum(2 ** np.floor(np.log2(sizes)).astype(np.int64) // per_octave, 1)
+    return -(-sizes // unit) * unit
+
+
+class Inputs(NamedTuple):
+    """Where the `x` of a chunk's batches comes from."""
+
+    take: Callable[[slice], Tensor]  # those of some entries of the layout
+    bytes_each: int
+    extra: Mapping[str, Tensor] = {}  # with a value for each entry, to go into `Batch.extra`
+
+
+def decoded_inputs(feed: Feed, lanes: Lanes, layout: BatchLayout) -> Inputs:
+    def take(entries: slice) -> Tensor:
+        rows = upload(data_rows(lanes, layout, entries), feed.store)
+        keys = upload(layout.sample_keys[entries], feed.device) if feed.augment else None
+        return feed.shaped(feed.decode(rows, keys))
+
+    return Inputs(take, feed.sample_bytes)
+
+
+def data_rows(lanes: Lanes, layout: BatchLayout, entries: slice) -> np.ndarray:
+    """The rows of the data set that some entries of the layout stand for."""
+    return lanes.samples[lanes.first[layout.lane[entries]] + layout.item[entries]].astype(np.int64, copy=False)
+
+
+def gather(
+    feed: Feed, lanes: Lanes, layout: BatchLayout, inputs: Inputs, may_join: np.ndarray | None = None
+) -> Iterator[tuple[np.ndarray, Batch]]:
+    """Each call with its batch. The inputs are fetched a block at a time, so that they stay in the cache.
+
+    Neighbouring calls for which `may_join` [calls] is true come together, with their batches end to end.
+    """
+    if not len(layout.calls):
+        return
+    _, low, high, rows = layout.calls.T
+    entries = (high - low) * rows
+    block = starts(entries) // max(1, _BLOCK_BYTES.get(feed.device.type, 2**21) // inputs.bytes_each)
+    joined = np.zeros(len(block) - 1, bool) if may_join is None else may_join[1:] & may_join[:-1]
+    heads = np.flatnonzero(np.r_[True, (np.diff(block) > 0) | ~joined])
+    calls = [layout.calls[first:last] for first, last in pairwise([*heads.tolist(), None])]
+    sizes, widths = (np.add.reduceat(counts, heads).tolist() for counts in (entries, high - low))
+
+    y = feed.y.index_select(0, upload(data_rows(lanes, layout, slice(None)), feed.device)).split_with_sizes(sizes)
+    share = upload(layout.share, feed.device).split_with_sizes(sizes)
+    keys = upload(layout.step_keys, feed.device).split_with_sizes(widths)
+    extra = {name: values.split_with_sizes(sizes) for name, values in inputs.extra.items()}
+    ends = np.cumsum([0, *sizes])
+    for first, last in pairwise([0, *(np.flatnonzero(np.diff(block[heads])) + 1).tolist(), len(sizes)]):
+        pieces = inputs.take(slice(ends[first], ends[last])).split_with_sizes(sizes[first:last])
+        for i, x in enumerate(pieces, first):
+            yield calls[i], Batch(x, y[i], share[i], keys[i], {name: [parts[i]] for name, parts in extra.items()})

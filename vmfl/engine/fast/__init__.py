@@ -1,0 +1,47 @@
+"""The accelerations. Each is a module of its own name, whose `ACCELERATION` follows `acceleration.Acceleration`.
+
+They may use private parts of PyTorch. One that no longer imports is left out, which costs speed alone.
+"""
+
+import logging
+import os
+from collections.abc import Collection
+from importlib import import_module
+from typing import Any, NamedTuple
+
+log = logging.getLogger("vmfl")
+
+
+class Entry(NamedTuple):
+    device: str
+    summary: str
+
+
+# In the order that they are applied: some build on an earlier one, and do nothing without it.
+ACCELERATIONS = {
+    "keep_memory": Entry("cpu", "Lets the C allocator reuse freed memory instead of returning it to the system."),
+    "channels_last": Entry("cpu", "Runs image layers with the lanes folded into the channels, channels-last."),
+    "fused_linear": Entry("cpu", "Adds a linear layer's gradient straight into its weights."),
+    "shared_weights": Entry("cpu", "Lets small clients share the weights of linear layers."),
+    "span": Entry("cpu", "Trains a first linear layer on products of the client's samples, over many epochs."),
+    "one_lane": Entry("cpu", "Trains large convolutions and LSTMs without vmap, a lane on each core."),
+    "stacked_scoring": Entry("cpu", "Evaluates the runs of a sweep in one pass over the samples."),
+    "replay": Entry("cpu", "Records a step's operations once, and replays them without Python."),
+    "late_relu": Entry("cpu", "Applies a ReLU after the max-pooling that follows it."),
+    "sparse_embedding": Entry("cpu", "Updates only the rows of an embedding that were looked up."),
+    "tiles": Entry("cpu", "Runs convolution and max-pooling a few samples at a time, within the cache."),
+    "onednn": Entry("cpu", "Sends large matrix products to oneDNN."),
+    "cuda_graphs": Entry("cuda", "Launches a whole step as one CUDA graph."),
+}
+
+
+def load(device_type: str, without: Collection[str]) -> list[Any]:
+    """The classes of the accelerations for this kind of device. VMFL_FAST=0 in the environment leaves out all."""
+    found = []
+    for name, entry in ACCELERATIONS.items():
+        if entry.device == device_type and name not in without and os.environ.get("VMFL_FAST") != "0":
+            try:
+                found.append(import_module(f"{__name__}.{entry.device}.{name}").ACCELERATION)
+            except (ImportError, AttributeError) as error:
+                log.debug(f"the acceleration {name} does not work with this PyTorch", exc_info=error)
+    return found

@@ -1,0 +1,40 @@
+"""A chunk of one lane runs without vmap, and so keeps PyTorch's own kernels. The cores still take a lane each.
+
+One lane's fused LSTM kernel beats the unrolled steps of many, and its large convolutions beat grouped ones. And where
+vmap has no rule for an operation, it would only loop over the lanes.
+"""
+
+from dataclasses import replace
+
+import torch
+
+from vmfl.engine.acceleration import Acceleration
+from vmfl.engine.chunk import ChunkTrainer
+from vmfl.engine.fast.cpu.channels_last import convolution_work
+from vmfl.engine.survey import ROWS, ModelProperties
+
+# In multiplications for one batch:
+_LARGE_LSTM = 3_000_000
+_LARGE_CONVOLUTIONS = 40_000_000
+
+
+class OneLane(Acceleration):
+    name = "one_lane"
+
+    def training(self, trainer: ChunkTrainer) -> ChunkTrainer:
+        properties, rows, model = trainer.properties, trainer.extent.rows, trainer.step.forward.model
+        # Lanes that keep less than a whole model share the rest, which they can only do side by side.
+        sharing = trainer.weight_bytes < sum(4 * shape.numel() for shape in (model.params | model.buffers).values())
+        large_convolutions = rows * convolution_work(properties) > _LARGE_CONVOLUTIONS and not sharing
+        better_alone = properties.vmap_loops or rows * _lstm_work(properties) > _LARGE_LSTM or large_convolutions
+        self.used = better_alone and trainer.width in (None, 1)
+        return replace(trainer, width=1) if self.used else trainer
+
+
+def _lstm_work(properties: ModelProperties) -> int:
+    """Multiplications for each sample. The tensors of a call are its inputs, two states, and then its weights."""
+    shapes = [call.shapes for call in properties.calls if call.function is torch.lstm]
+    return sum(x[:-1].numel() * sum(weight.numel() for weight in weights) for x, _, _, *weights in shapes) // ROWS
+
+
+ACCELERATION = OneLane

@@ -1,0 +1,46 @@
+"""An embedding's gradient goes straight into the rows that were looked up, and no table of zeros is built around it."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from vmfl.engine.fast.cpu.replay import Rewriting
+from vmfl.engine.fast.cpu.trace import Trace, aten, changed_by
+
+
+def sparse_updates(trace: Trace) -> None:
+    """Rewrite each such gradient that only the optimiser reads."""
+    for made in [op for op in trace.ops if op.function is aten.embedding_dense_backward.default]:
+        grad, indices, _, padding, by_frequency = made.args
+        memory = {trace.memory(value) for value in made.outputs if value}
+        *views, last = [op for op in trace.ops if memory & set(map(trace.memory, op.inputs))] or [made]
+        if by_frequency or last.function is not aten.addcmul_.default or not all(trace.is_view(op) for op in views):
+            continue
+        target, table, _, rows = (trace.tensors[value.number] for value in (*last.args, grad))
+        whole = trace.memory(last.args[1]) in memory and table.nbytes == table.untyped_storage().size()
+        alike = table.shape == target.shape and table.is_contiguous() and target.is_contiguous()
+        if whole and alike and target.shape[2:] == rows.shape[-1:]:
+            update = last._replace(function=add_rows, args=(last.args[0], grad, indices, last.args[2], padding))
+            trace.ops = [update if op is last else op for op in trace.ops if op not in (made, *views)]
+
+
+def add_rows(target: Tensor, grad: Tensor, indices: Tensor, scale: Tensor, padding: int) -> Tensor:
+    """`indices` count through the lanes' tables, laid end to end. A replay calls this, in TorchScript."""
+    rows = indices.flatten().long()
+    steps = grad.reshape(len(rows), -1) * scale.view(-1, 1)[rows // target.size(1)]
+    if padding >= 0:
+        steps.masked_fill_((rows == padding)[:, None], 0)
+    # Each row's steps are summed first: added to the weights one by one, small ones would be rounded away.
+    distinct, place, _ = aten._unique2(rows, True, True, False)
+    sums = steps.new_zeros([len(distinct), steps.size(1)]).index_add_(0, place, steps)
+    return target.flatten(0, 1).index_add_(0, distinct, sums)
+
+
+class SparseEmbedding(Rewriting):
+    name = "sparse_embedding"
+
+    def rewrite(self, traces: Sequence[Trace], growth: float) -> bool:
+        return changed_by(sparse_updates, traces)
+
+
+ACCELERATION = SparseEmbedding

@@ -1,0 +1,1 @@
+"""The accelerations for a CUDA device."""

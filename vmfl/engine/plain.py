@@ -1,0 +1,137 @@
+"""The plain loop: ordinary PyTorch training, one client at a time. It defines what is right.
+
+It audits the faster levels, and trains whatever they cannot. Its module comes straight from the user's factory. Only
+the source of dropout's masks is replaced, so that they are the masks of the stacked step.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
+
+from vmfl.data.feed import Feed, channels_first, upload
+from vmfl.engine.batching import VISIBLE_DROPOUT
+from vmfl.engine.generators import seed_generators
+from vmfl.engine.intercept import Intercept
+from vmfl.engine.lanes import Lanes, shuffles, step_keys
+from vmfl.engine.losses import Loss
+from vmfl.engine.model import Tensors, accept_bf16, load_tensors, named_tensors
+from vmfl.engine.noise import keyed_noise
+from vmfl.engine.optimizers import ADAM_BETAS, Optimizer
+from vmfl.engine.precision import BF16
+from vmfl.engine.survey import ModelProperties
+
+
+class TrainedLane(NamedTuple):
+    change: dict[str, Tensor]  # trained minus start
+    items: np.ndarray  # the lane's samples, in the order that it trained on them
+    losses: Tensor  # of those samples
+
+
+class PlainLoop:
+    """One module, which the clients take turns on. Whatever Python state it keeps passes from client to client."""
+
+    def __init__(self, module: nn.Module, loss: Loss, properties: ModelProperties, feed: Feed, bf16: bool) -> None:
+        self.module, self.loss = module.to(feed.device), loss
+        self.properties, self.feed, self.bf16 = properties, feed, bf16
+        if bf16:
+            accept_bf16(module)
+
+    @torch.enable_grad()
+    def train(
+        self, start: Tensors, lane: Lanes, optimizer: Optimizer, batch_size: int, seeded: bool = False
+    ) -> TrainedLane:
+        """Train a single lane. If `seeded`, it seeds the global generators at each step, so no other thread may."""
+        module, device = self.module, self.feed.device
+        load_tensors(module.train(), start)
+        params = {name: parameter for name, parameter in module.named_parameters() if name in start}
+        local = _TorchOptimizer(params, start, optimizer, {name: float(v[0]) for name, v in lane.hyper.items()})
+        items, losses = [np.empty(0, int)], [torch.empty(0, device=device)]
+        for key, batch, x, y in self._batches(lane, batch_size):
+            if seeded:
+                seed_generators(key, device)
+            with self._forward_rules(key):
+                outputs = module(x)
+            sample_losses = self.loss(outputs, y)[: len(batch)]
+            if sample_losses.requires_grad:
+                sample_losses.mean().backward()
+                local.step()
+                module.zero_grad()
+            items.append(batch)
+            losses.append(sample_losses.detach())
+        trained = named_tensors(module)
+        change = {name: trained[name] - tensor for name, tensor in start.items()}
+        return TrainedLane(change, np.concatenate(items), torch.cat(losses))
+
+    @torch.no_grad()
+    def predictor(self, tensors: Tensors) -> Callable[[Tensor], Any]:
+        """A function from a batch to its outputs in evaluation mode. It holds until the module is next used."""
+        load_tensors(self.module.train(), tensors)  # some modules derive weights when they are put in evaluation mode
+        self.module.eval()
+
+        def predict(x: Tensor) -> Any:
+            x = channels_first(x)
+            with self._forward_rules(0):
+                return self.module(x)
+
+        return predict
+
+    def _batches(self, lane: Lanes, batch_size: int) -> Iterator[tuple[int, np.ndarray, Tensor, Tensor]]:
+        """For each step: its key, which of the lane's samples it has, and their inputs and targets."""
+        feed, size, steps = self.feed, int(lane.sizes[0]), int(lane.steps[0])
+        per_epoch = -(-size // batch_size)
+        order, sample_keys = shuffles(lane, np.array([-(-steps // per_epoch)]))
+        for step, key in enumerate(step_keys(lane.key, np.arange(steps)).tolist()):
+            epoch, number = divmod(step, per_epoch)
+            places = epoch * size + np.arange(number * batch_size, min((number + 1) * batch_size, size))
+            batch = order[places]
+            if len(batch) < self.properties.fewest_rows:  # the model cannot take a lone sample
+                if not self.properties.paddable:
+                    continue
+                places = places.repeat(2)  # but a twin beside it changes nothing
+            rows = lane.samples[lane.first[0] + order[places]].astype(np.int64)
+            keys = upload(sample_keys[places], feed.device) if feed.augment else None
+            x = channels_first(feed.shaped(feed.decode(upload(rows, feed.store), keys)))
+            yield key, batch, x, feed.y[upload(rows, feed.device)]
+
+    def _forward_rules(self, key: int) -> AbstractContextManager:
+        if not self.properties.keyed_dropout:
+            return torch.autocast(self.feed.device.type, torch.bfloat16, enabled=self.bf16)
+        noise = keyed_noise(torch.full((), key, device=self.feed.device))
+        return Intercept(VISIBLE_DROPOUT, noise, BF16 if self.bf16 else {})
+
+
+class _TorchOptimizer:
+    """PyTorch's own SGD and Adam, through the functions that its classes call: those take a second to import."""
+
+    def __init__(self, params: dict[str, Any], start: Tensors, optimizer: Optimizer, hyper: dict[str, float]) -> None:
+        self.params, self.start, self.optimizer, self.hyper = params, start, optimizer, hyper
+        self.state: dict[str, list[Any]] = {}
+
+    @torch.no_grad()
+    def step(self) -> None:
+        for name, parameter in self.params.items():
+            if parameter.grad is None:
+                continue
+            gradient = parameter.grad.to_dense()
+            if self.hyper["prox_mu"]:
+                gradient = gradient + self.hyper["prox_mu"] * (parameter - self.start[name])
+            decay = self.hyper["weight_decay"] * (name in self.optimizer.decayed)
+            options: dict[str, Any] = {"lr": self.hyper["lr"], "weight_decay": decay, "maximize": False}
+            (self._adam if self.optimizer.adam else self._sgd)(name, parameter, gradient, options | {"foreach": False})
+
+    def _sgd(self, name: str, parameter: Tensor, gradient: Tensor, options: dict[str, Any]) -> None:
+        velocity = self.state.setdefault(name, [None])
+        sgd([parameter], [gradient], velocity, momentum=self.hyper["momentum"], dampening=0, nesterov=False, **options)
+
+    def _adam(self, name: str, parameter: Tensor, gradient: Tensor, options: dict[str, Any]) -> None:
+        if name not in self.state:
+            self.state[name] = [torch.zeros_like(parameter), torch.zeros_like(parameter), torch.zeros(())]
+        (mean, square, steps), (beta1, beta2) = self.state[name], ADAM_BETAS
+        options |= {"beta1": beta1, "beta2": beta2, "eps": self.hyper["eps"], "amsgrad": False}
+        adam([parameter], [gradient], [mean], [square], [], [steps], **options)

@@ -1,0 +1,112 @@
+"""Forward passes of the user's own module on chosen samples, with a record of the torch functions that it calls."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from vmfl.engine.batching import VISIBLE_DROPOUT
+from vmfl.engine.intercept import Intercept, Rule
+from vmfl.engine.losses import Loss
+from vmfl.engine.model import Tensors, load_tensors, named_tensors
+from vmfl.engine.noise import keyed_noise
+from vmfl.utils.nested import leaves, tensors_in
+
+
+class TorchCall(NamedTuple):
+    function: Any
+    numbers: list[Any]  # its arguments that are numbers, flags or texts
+    shapes: list[torch.Size]  # of its arguments that are tensors
+    result: torch.Size | None  # the shape of what it returned, if that was a tensor
+
+
+class Trial(NamedTuple):
+    rows: int
+    results: Tensor  # the first sample's outputs and loss, flattened
+    calls: list[TorchCall]  # of the forward pass
+    loss_calls: list[TorchCall]  # of a loss of the user's own
+    loss_per_sample: bool  # and not one number for the batch
+    changes_buffers: bool
+
+
+@dataclass(frozen=True)
+class Trials:
+    """Each trial starts from the same `tensors`, and draws the same dropout masks."""
+
+    module: nn.Module
+    loss: Loss
+    tensors: Tensors
+    x: Tensor
+    y: Tensor
+
+    @torch.enable_grad()
+    def run(self, samples: Iterable[int]) -> Trial:
+        rows = torch.tensor([*samples], device=self.x.device)
+        x, y = self.x[rows], self.y[rows]
+        load_tensors(self.module.train(), self.tensors)
+        with _Recorder(*self._dropout_rules()) as forward:
+            outputs = self.module(x)
+        with _Recorder() as own_loss:
+            values = self.loss.values(outputs, y)
+        shown = [tensor[:1] for tensor in tensors_in(outputs) if tensor.dim()]
+        shown.append(values.reshape(len(rows) if values.dim() else 1, -1)[0])
+        now, buffers = named_tensors(self.module), [name for name, _ in self.module.named_buffers()]
+        return Trial(
+            rows=len(rows),
+            results=torch.cat([tensor.detach().flatten().double() for tensor in shown]),
+            calls=forward.calls,
+            loss_calls=[] if self.loss.builtin else own_loss.calls,
+            loss_per_sample=bool(values.dim()),
+            changes_buffers=not all(torch.equal(now[n], self.tensors[n]) for n in buffers if n in self.tensors),
+        )
+
+    def attempt(self, samples: Iterable[int]) -> Trial | None:
+        """None if the model or the loss cannot take so many samples."""
+        try:
+            return self.run(samples)
+        except torch.OutOfMemoryError:
+            raise
+        except (ValueError, RuntimeError, IndexError, AssertionError):
+            return None
+
+    @torch.no_grad()
+    def evaluate(self, samples: Iterable[int], keyed_dropout: bool) -> Any:
+        x = self.x[torch.tensor([*samples], device=self.x.device)]
+        with Intercept(*self._dropout_rules() if keyed_dropout else ()):
+            return self.module.eval()(x)
+
+    def _dropout_rules(self) -> tuple[Rule, Rule]:
+        return VISIBLE_DROPOUT, keyed_noise(torch.zeros((), dtype=torch.int64, device=self.x.device))
+
+
+def same_functions(one: Trial, other: Trial) -> bool:
+    first, second = ([call.function for call in trial.calls + trial.loss_calls] for trial in (one, other))
+    return first == second
+
+
+def same_numbers(one: Trial, other: Trial) -> bool:
+    """Whether the numbers that two trials give their functions are equal, or in proportion to their rows."""
+
+    def alike(number: Any, twin: Any) -> bool:
+        both_whole = type(number) is int and type(twin) is int
+        return repr(number) == repr(twin) or (both_whole and number * other.rows == twin * one.rows)
+
+    first, second = ([n for call in trial.calls + trial.loss_calls for n in call.numbers] for trial in (one, other))
+    return len(first) == len(second) and all(map(alike, first, second))
+
+
+class _Recorder(Intercept):
+    def __init__(self, *rules: Rule) -> None:
+        super().__init__(*rules)
+        self.calls: list[TorchCall] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_function__(func, types, args, kwargs)
+        given = [*leaves((args, kwargs or {}))]
+        given += [bound for one in given if isinstance(one, slice) for bound in (one.start, one.stop, one.step)]
+        numbers = [one for one in given if isinstance(one, (int, float, str))]
+        shapes = [one.shape for one in given if isinstance(one, Tensor)]
+        self.calls.append(TorchCall(func, numbers, shapes, result.shape if isinstance(result, Tensor) else None))
+        return result

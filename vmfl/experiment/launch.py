@@ -1,0 +1,222 @@
+"""Takes runs from configurations to finished folders: checking, creating, running and telling the user."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import os
+import re
+import signal
+import threading
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from vmfl.config.grid import Entry
+from vmfl.config.schema import plain
+from vmfl.experiment import limits
+from vmfl.output.folder import RunFolder, refuse_if_used, write_whole, write_yaml
+from vmfl.output.progress import Display
+from vmfl.output.results import Result, SweepResult
+from vmfl.utils.errors import Stopped, VmflError, brief
+
+if TYPE_CHECKING:
+    from vmfl.experiment.stacks import Stack
+
+log = logging.getLogger("vmfl")
+Folder = str | os.PathLike
+SWEEP_FILE = "sweep.yaml"
+
+
+class Experiment:
+    """Each run lies in the subfolder that its entry names; a single run has the empty name."""
+
+    def __init__(
+        self, entries: list[Entry], mode: str, quiet: bool, scheduler: str | None, workers: int | None
+    ) -> None:
+        self.entries, self.mode, self.scheduler, self.workers = entries, mode, scheduler, workers
+        self.display = Display(quiet)
+        self.signal: int | None = None
+
+    def prepare(self, out: Folder | None, existing: Path | None = None) -> None:
+        """Check everything before anything is written, and what needs no torch before that is imported."""
+        if out is not None:
+            refuse_if_used(Path(out))
+        for entry in self.entries:
+            limits.require(limits.client_bytes(entry.config), f"{entry.config.clients or 0:,} clients")
+
+        from vmfl.experiment import cluster, stacks
+        from vmfl.simulation.cache import Cache
+
+        self.workers = cluster.worker_count(self.scheduler, self.workers, self.entries[0].config.device)
+        if not self.scheduler:
+            for device in {entry.config.device for entry in self.entries}:
+                stacks.pick_device(device)
+        self.cache = Cache()
+        members = [
+            stacks.Member(entry.config, Path(entry.name))
+            for entry in self.entries
+            if not existing or RunFolder(existing / entry.name).has_work(entry.config.rounds)
+        ]
+        self.stacks: list[Stack] = stacks.group(members, self.cache, self.mode == "train", self.workers)
+        settled = {member.folder: member.config for one in self.stacks for member in one.members}
+        self.entries = [entry._replace(config=settled.get(Path(entry.name), entry.config)) for entry in self.entries]
+
+    def create(self, folder: Path) -> None:
+        for entry in self.entries:
+            if not (folder / entry.name / "config.yaml").exists():
+                RunFolder(folder / entry.name).create(
+                    entry.config.described(), mode=self.mode, variant=entry.variant, grid=entry.grid
+                )
+
+    def write_sweep(self, folder: Path) -> None:
+        """This one file is enough to resume from."""
+        from vmfl.output import board
+
+        runs = {e.name: {"variant": e.variant, "grid": e.grid, "config": e.config.described()} for e in self.entries}
+        write_yaml(folder / SWEEP_FILE, {"mode": self.mode, "runs": runs})
+        write_whole(folder / board.EVENTS, board.experiment([entry.config.described() for entry in self.entries]))
+
+    def show_stacks(self) -> None:
+        self.display.say(f"{len(self.entries)} run(s) in {len(self.stacks)} stack(s)")
+        for number, stack in enumerate(self.stacks, 1):
+            memory = limits.gibibytes(stack.bytes)
+            self.display.say("", f"Stack {number}: {len(stack.members)} run(s), about {memory} with the data")
+            self.display.say(*(f"  {member.folder}" for member in stack.members))
+
+    def run_single(self, folder: Path) -> Result:
+        for error in self._run(folder).values():
+            raise error if isinstance(error, VmflError) else VmflError(_located(error)) from error.__cause__ or error
+        self.display.summarize(result := Result(folder))
+        self._conclude(folder, [result])
+        return result
+
+    def run_sweep(self, folder: Path) -> SweepResult:
+        self.create(folder)
+        for member in (member for stack in self.stacks for member in stack.members):
+            with RunFolder(folder / member.folder).locked() as run:
+                run.extend(member.config.rounds)
+        result = SweepResult(folder, [Result(folder / entry.name) for entry in self.entries])
+        seeds = [entry.config.seed for entry in self.entries]
+        result.write(seeds)
+        try:
+            errors = self._run(folder)
+        except BaseException:
+            with suppress(OSError):  # the first error says more
+                result.write(seeds)
+            raise
+        result.write(seeds)
+        self.display.tabulate(result.runs)
+        for path, error in errors.items():
+            log.error(f"{path.name} failed: {_located(error)}")
+        self._conclude(folder, result.runs)
+        if stale := [error for path, error in errors.items() if Result(path).status != "failed"]:
+            raise VmflError(f"{len(stale)} run(s) could not be resumed")
+        return result
+
+    def update(self, folder: Path, row: dict[str, float]) -> None:
+        self.display.update(folder, row)
+
+    def stopping(self) -> bool:
+        return self.signal is not None
+
+    def _run(self, folder: Path) -> dict[Path, Exception]:
+        from vmfl.experiment import cluster, loop
+
+        stacks = [one.under(folder) for one in self.stacks]
+        if not stacks:
+            self.display.say("Nothing is left to do; --rounds extends a finished run.")
+            return {}
+        self._introduce(folder)
+        members = [member for one in stacks for member in one.members]
+        done = {member.folder: RunFolder(member.folder).summary().get("round", 0) for member in members}
+        errors: dict[Path, Exception] = {}
+        try:
+            total = sum(member.config.rounds for member in members)
+            with self._signals(), _collecting_only_new_objects(), self.display.tracking(done, total):
+                if self.scheduler or self.workers:
+                    return cluster.distribute(stacks, self, self.scheduler, self.workers or 0)
+                for one in stacks:
+                    errors |= {} if self.stopping() else loop.execute(one, self.cache, self)
+        except OSError as error:
+            raise VmflError(f"{error}. Once that is mended, continue with `vmfl resume {folder}`") from error
+        return errors
+
+    def _introduce(self, folder: Path) -> None:
+        from vmfl.experiment.stacks import pick_device
+
+        config = self.stacks[0].members[0].config
+        assert config.clients
+        for name, task in config.tasks.items():
+            arrays, partition = self.cache.arrays(task), config.rules[name].partition
+            kind = f"{len(arrays.classes)} classes" if arrays.classes else "regression"
+            how = (
+                "drawn with replacement"
+                if partition.described()["name"] == "replacement"
+                else partition.described()["name"]
+            )
+            data, model = plain(task.data, "data"), plain(task.model)
+            self.display.say(
+                f"Task {name}: data {data} ({len(arrays.y_train):,} samples, {kind}; {how}), model {model}"
+            )
+        if len({task.cost is None for task in config.tasks.values()}) > 1:
+            log.warning("a cost that is left out is in FLOPs per sample: give all costs, or the others in FLOPs too")
+        device = "the cluster's" if self.scheduler else pick_device(config.device)
+        setting = f"{config.clients:,} clients, {config.slots(config.clients):,} a round, {config.rounds:,} rounds"
+        setting += f", policy {config.policy.described()['name']}"
+        if self.entries[0].name:
+            setting = f"{sum(len(one.members) for one in self.stacks)} run(s) in {len(self.stacks)} stack(s)"
+        self.display.say(f"{setting}; device {device}, {config.precision if self.mode == 'train' else 'no training'}")
+        self.display.say(f"Writing to {folder} (tensorboard --logdir {folder})")
+
+    def _conclude(self, folder: Path, results: Sequence[Result]) -> None:
+        for result in results:
+            if result.status == "finished" and (untrained := result.summary.get("untrained")):
+                log.warning(f"{result.folder}: no update ever arrived for {', '.join(untrained)} (see selections.csv)")
+            if result.status == "diverged":
+                log.error(f"{result.folder} diverged in round {result.summary['round']}: try a lower learning rate")
+        if self.signal is not None and any(result.status in ("stopped", "pending", "running") for result in results):
+            raise Stopped(self.signal, f"Stopped and saved. Continue with `vmfl resume {folder}`")
+
+    @contextmanager
+    def _signals(self) -> Iterator[None]:
+        """Ctrl-C or SIGTERM lets the round finish and saves it. Another Ctrl-C stops at once."""
+
+        def handle(number: int, frame: object) -> None:
+            if self.signal is not None and number == signal.SIGINT:
+                raise KeyboardInterrupt
+            self.signal = number
+
+        with ExitStack() as restore:
+            for number in (
+                (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+            ):
+                restore.callback(signal.signal, number, signal.signal(number, handle) or signal.SIG_DFL)
+            yield
+
+
+@contextmanager
+def _collecting_only_new_objects() -> Iterator[None]:
+    """A full garbage collection would go through all of torch's objects, for a tenth of a second."""
+    if not (frozen_by_the_caller := gc.get_freeze_count() > 0):
+        gc.freeze()
+    try:
+        yield
+    finally:
+        gc.collect()  # or the next job would freeze this one's garbage
+        if not frozen_by_the_caller:
+            gc.unfreeze()
+
+
+def _located(error: Exception) -> str:
+    """An error with the line of the user's code that raised it, if it came from there."""
+    package = str(Path(__file__).parents[1])
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [
+        frame
+        for frame in frames
+        if not re.search(rf"site-packages|concurrent|contextlib|^<|^{re.escape(package)}", frame.filename)
+    ]
+    return brief(error) + (f" ({own[-1].filename}, line {own[-1].lineno})" if own else "")

@@ -1,0 +1,104 @@
+"""Takes a stack's runs from their checkpoints to their end, round by round."""
+
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Protocol
+
+from vmfl.experiment.stacks import Stack, pick_device, tasks_of
+from vmfl.output.folder import RunFolder
+from vmfl.output.recorder import Recorder
+from vmfl.simulation.cache import Cache
+from vmfl.simulation.engines import Engines, running_engines
+from vmfl.simulation.records import Played
+from vmfl.simulation.round import advance
+from vmfl.simulation.run import Run
+from vmfl.utils.errors import VmflError
+
+FLUSH_SECONDS = 1.0
+CHECKPOINT_SECONDS = 5.0
+CHECKPOINT_SPACING = 50  # times as long as the last checkpoint took, if that is longer
+
+
+class Watcher(Protocol):
+    def update(self, folder: Path, row: dict[str, float]) -> None:
+        """A run has played a round."""
+
+    def stopping(self) -> bool:
+        """Whether to save and return."""
+
+
+def execute(stack: Stack, cache: Cache, watcher: Watcher) -> dict[Path, Exception]:
+    """Take each run from its checkpoint to its end, or until `watcher` says stop. Returns the runs' errors."""
+    with ExitStack() as held:
+        folders = [held.enter_context(RunFolder(member.folder).locked()) for member in stack.members]
+        todo = [i for i, member in enumerate(stack.members) if folders[i].has_work(member.config.rounds)]
+        if not todo:
+            return {}
+        first = stack.members[todo[0]].config
+        built = next(iter(stack.built.values()), None)
+        tasks = built.tasks if built else tasks_of(first, cache, pick_device(first.device))
+        for task in tasks:
+            held.callback(task.release)
+
+        errors: dict[Path, Exception] = {}
+        recorders: list[Recorder] = []
+        for i in todo:
+            try:
+                run = stack.built.pop(i, None) or Run(stack.members[i].config, tasks, stack.training)
+                recorders.append(Recorder(folders[i], run))
+            except VmflError as error:
+                errors[folders[i].path] = error
+                folders[i].note_failure(error)
+        if not recorders:
+            return errors
+
+        try:
+            plan: dict = next(filter(None, (folders[i].summary().get("plan") for i in todo)), {})
+            engines = held.enter_context(running_engines([recorder.run for recorder in recorders], plan))
+            for recorder in recorders:
+                recorder.open(engines.summary)
+            _play(recorders, engines, watcher)
+        except OSError:
+            raise
+        except Exception as error:  # in the steps that all the runs share
+            for recorder in recorders:
+                if not recorder.closed:
+                    recorder.run.error = error
+                    recorder.close()
+        return errors | {r.folder.path: r.run.error for r in recorders if r.run.error}
+
+
+def _play(recorders: Sequence[Recorder], engines: Engines, watcher: Watcher) -> None:
+    active = {id(recorder.run): recorder for recorder in recorders}
+    began = flushed = time.perf_counter()
+    next_checkpoint = began + CHECKPOINT_SECONDS
+    while True:
+        stopping = watcher.stopping()
+        for key, recorder in list(active.items()):
+            run = recorder.run
+            if stopping or run.error or run.diverged or run.state.round >= run.config.rounds:
+                active.pop(key).close()
+        if not active:
+            return
+        now = time.perf_counter()
+        if now > next_checkpoint:
+            for recorder in active.values():
+                recorder.checkpoint()
+            flushed = time.perf_counter()
+            next_checkpoint = flushed + max(CHECKPOINT_SECONDS, CHECKPOINT_SPACING * (flushed - now))
+        elif now > flushed + FLUSH_SECONDS:
+            for recorder in active.values():
+                recorder.flush()
+            flushed = now
+        for played in advance([recorder.run for recorder in active.values()], engines, began):
+            recorder = active[id(played.run)]
+            recorder.log(played.row, _selections(played))
+            watcher.update(recorder.folder.path, played.row)
+
+
+def _selections(played: Played) -> list[list]:
+    work, timeline, results = played.returned.assignment.work, played.returned.assignment.timeline, played.returned
+    columns = work.clients, work.tasks, results.status, results.samples, results.loss, timeline.duration
+    return [column.tolist() for column in columns]

@@ -1,0 +1,77 @@
+"""Find run folders and read them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+import pandas as pd
+import yaml
+
+from vmfl.output.folder import RunFolder
+from vmfl.output.text import cell
+from vmfl.utils.errors import VmflError, brief
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    folder: Path
+    seed: int
+    status: str
+    tasks: list[str]
+    config: dict[str, Any]
+    summary: dict[str, Any]
+    metrics: pd.DataFrame  # indexed by round
+
+    @property
+    def rounds(self) -> int:
+        """The rounds on record."""
+        return int(self.metrics.index[-1]) if len(self.metrics) else 0
+
+    def omission(self, at: int | None) -> str | None:
+        """Why the run is left out of means read at round `at` (None: at the end), or None if it counts."""
+        if self.status == "finished":
+            return None if self.rounds >= (at or self.config["rounds"]) else "too short"
+        return None if at and self.status in ("running", "stopped") and self.rounds >= at else self.status
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[Path]:
+    """Turn whatever is wrong with the content of `path` into one short error."""
+    try:
+        yield path
+    except (OSError, EOFError, ValueError, LookupError, TypeError, yaml.YAMLError, BadZipFile) as error:
+        raise VmflError(f"cannot read {path}: {brief(error)}") from error
+
+
+def read_metrics(path: Path) -> pd.DataFrame:
+    lines = path.read_bytes().rpartition(b"\n")[0] if path.exists() else b""  # a killed run may have torn the last line
+    metrics = pd.read_csv(BytesIO(lines or b"round"), dtype=float).astype({"round": int}).set_index("round")
+    return metrics.rename(columns=lambda name: name[1:] if cell(name[1:]) == name else name)
+
+
+def read_run(folder: Path) -> Run:
+    summary = RunFolder(folder).summary()
+    with reading(folder / "summary.json"):
+        status = summary["status"]
+    with reading(folder / "config.yaml") as path:
+        config = yaml.safe_load(path.read_bytes())
+        seed, tasks = config["seed"], list(config["tasks"])
+    with reading(folder / "metrics.csv") as path:
+        return Run(folder, seed, status, tasks, config, summary, read_metrics(path))
+
+
+def find_runs(folders: Sequence[Path]) -> list[Run]:
+    """Every run in or under `folders`, once each."""
+    found: dict[Path, Path] = {}
+    for folder in folders:
+        if not folder.is_dir():
+            raise VmflError(f"{folder} is not a folder")
+        inside = sorted(path.parent for path in folder.rglob("summary.json") if path.with_name("config.yaml").exists())
+        if not inside:
+            raise VmflError(f"no runs in {folder}: a run's folder has config.yaml and summary.json")
+        found |= {path.resolve(): path for path in inside}
+    return [read_run(folder) for folder in found.values()]

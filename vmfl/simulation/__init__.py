@@ -1,0 +1,1 @@
+"""One round of federated learning, and the runs and tasks that it works on."""

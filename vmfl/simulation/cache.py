@@ -1,0 +1,73 @@
+"""What an experiment reads or builds once, however many runs use it."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from vmfl.config.schema import Task
+from vmfl.data import sources
+from vmfl.data.arrays import Arrays
+from vmfl.engine.factory import ModuleFactory
+from vmfl.utils.errors import VmflError
+
+
+def identity(*values: Any) -> tuple:
+    """A key under which equal settings meet, and Python objects meet themselves."""
+    return tuple(value if value is None or isinstance(value, (str, int, float)) else id(value) for value in values)
+
+
+class Cache:
+    def __init__(self) -> None:
+        self._arrays: dict[tuple, Arrays] = {}
+        self._hashes: dict[int, str] = {}
+        self.factories: dict[str, tuple[tuple, ModuleFactory]] = {}  # the one built last for each task
+
+    @staticmethod
+    def key(task: Task) -> tuple:
+        return (
+            *identity(task.data, task.test_data),
+            task.label_column,
+            task.client_column,
+            task.image_size,
+            task.regression,
+        )
+
+    def arrays(self, task: Task) -> Arrays:
+        key = self.key(task)
+        if key not in self._arrays:
+            columns = {"label": task.label_column, "client": task.client_column}
+            self._arrays[key] = sources.load(
+                task.data, test=task.test_data, regression=task.regression, image_size=task.image_size, **columns
+            )
+        return self._arrays[key]
+
+    def hash(self, task: Task) -> str:
+        arrays = self.arrays(task)
+        if id(arrays) not in self._hashes:
+            parts = arrays.x_train, arrays.y_train, arrays.x_test, arrays.y_test, arrays.owners
+            self._hashes[id(arrays)] = digest(*(part for part in parts if part is not None))
+        return self._hashes[id(arrays)]
+
+
+def digest(*arrays: np.ndarray) -> str:
+    hashed = hashlib.sha256()
+    for array in arrays:
+        hashed.update(np.ascontiguousarray(array).data)
+    return hashed.hexdigest()[:16]
+
+
+def load_weights(module: nn.Module, source: Any) -> None:
+    if isinstance(source, str) and not Path(source).is_file():
+        raise VmflError(f"init: no such file: {source}")
+    try:
+        weights = torch.load(source, map_location="cpu", weights_only=True) if isinstance(source, str) else source
+    except Exception as error:
+        raise VmflError(f"init: {source} is not a plain state_dict saved with torch.save") from error
+    try:
+        module.load_state_dict(weights)
+    except (RuntimeError, TypeError) as error:
+        raise VmflError(f"init does not fit the model: {' '.join(str(error).split())[:300]}") from error

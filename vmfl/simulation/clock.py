@@ -1,0 +1,105 @@
+"""The simulated clock: how long each client's work takes, and who finishes. All on the host."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from vmfl.config.devices import Devices, Stragglers
+from vmfl.utils import keys
+
+
+class Status(IntEnum):
+    completed = 0
+    late = 1
+    dropped = 2
+    diverged = 3
+
+
+class Fleet(NamedTuple):
+    """Every array is [clients]."""
+
+    speed: np.ndarray
+    bandwidth: np.ndarray
+    availability: np.ndarray
+    dropout: np.ndarray
+
+    @classmethod
+    def of(cls, columns: dict[str, np.ndarray], devices: Devices) -> "Fleet":
+        defaults = dict(devices) | {"bandwidth": devices.bandwidth or np.inf}
+        shape = columns["speed"].shape
+        return cls(**{k: np.broadcast_to(np.asarray(v, float), shape) for k, v in (defaults | columns).items()})
+
+
+class Work(NamedTuple):
+    """What a cohort is asked to do. Every array is [cohort]."""
+
+    clients: np.ndarray
+    tasks: np.ndarray
+    sizes: np.ndarray
+    batch_size: np.ndarray
+    epochs: np.ndarray
+    steps: np.ndarray  # where positive, instead of the epochs
+    cost: np.ndarray  # of a sample
+    model_bytes: np.ndarray
+    deadline: np.ndarray
+
+
+class Timeline(NamedTuple):
+    steps: np.ndarray  # [cohort]: 0 unless it completes
+    duration: np.ndarray  # [cohort]
+    status: np.ndarray  # [cohort]
+    elapsed: float
+
+
+def processed(steps: np.ndarray, sizes: np.ndarray, batch_size: np.ndarray) -> np.ndarray:
+    """The samples in so many steps, where each epoch ends on a short batch."""
+    epochs, batches = np.divmod(steps, np.maximum(-(-sizes // batch_size), 1))
+    return epochs * sizes + batches * batch_size
+
+
+def full_steps(sizes: np.ndarray, batch_size: np.ndarray, epochs: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    return np.where(steps > 0, steps * (sizes > 0), epochs * -(-sizes // batch_size))
+
+
+def duration(
+    samples: np.ndarray, cost: np.ndarray, model_bytes: np.ndarray, fleet: Fleet, clients: np.ndarray
+) -> np.ndarray:
+    """Computing, and sending the model both ways."""
+    return cost * samples / fleet.speed[clients] + 2 * model_bytes / fleet.bandwidth[clients]
+
+
+def play(
+    work: Work, fleet: Fleet, stragglers: Stragglers, key: int, partial: bool = False, quorum: np.ndarray | None = None
+) -> Timeline:
+    """A round lasts until its last awaited client, or until the deadline that cuts one off."""
+    straggles, effort, leaves, when = keys.uniform(keys.bits(key, work.clients), np.arange(4)[:, None])
+    # Partial work comes in units: epochs, or single steps if their number is fixed.
+    units = np.where(work.steps > 0, work.steps, work.epochs)
+    unit = full_steps(work.sizes, work.batch_size, work.epochs, work.steps) // units
+    straggling = (straggles < stragglers.share) & (units > 1)
+    units = np.where(straggling, 1 + (effort * (units - 1)).astype(np.int64), units)
+
+    def time(units: np.ndarray) -> np.ndarray:
+        samples = processed(units * unit, work.sizes, work.batch_size)
+        return duration(samples, work.cost, work.model_bytes, fleet, work.clients)
+
+    limit = work.deadline * (1 + 1e-9)  # work that was sized to fit must not miss by rounding
+    if partial:
+        transfer = time(0 * units)
+        fitting = np.floor((limit - transfer) / np.maximum(time(units) - transfer, 1e-300) * units)
+        units = np.clip(fitting, 1, units).astype(np.int64)
+    gone = leaves < fleet.dropout[work.clients]
+    durations = time(units) * np.where(gone, when, 1)
+    dropped = gone | (straggling & stragglers.drop) | (work.sizes == 0)
+    ends = np.minimum(durations, work.deadline)
+    late = durations > limit
+    for task, wanted in enumerate(() if quorum is None else quorum):
+        members = np.flatnonzero(work.tasks == task)
+        returning = members[~(dropped | late)[members]]
+        if len(returning) >= wanted:
+            returning = returning[np.argsort(durations[returning], kind="stable")]
+            late[returning[wanted:]] = True
+            ends[members] = np.minimum(ends[members], ends[returning[:wanted]].max(initial=0))
+    status = np.where(dropped, Status.dropped, np.where(late, Status.late, Status.completed))
+    return Timeline(units * unit * (status == Status.completed), durations, status, float(ends.max(initial=0)))

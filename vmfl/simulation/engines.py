@@ -1,0 +1,101 @@
+"""The engine as a stack of runs uses it: a trainer and an evaluator for each task, and the workers that they share."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from vmfl.engine import fast
+from vmfl.engine.chunk import Extent
+from vmfl.engine.evaluator import Evaluator
+from vmfl.engine.optimizers import Optimizer
+from vmfl.engine.trainer import Execution, Trained, Trainer
+from vmfl.engine.workers import Workers, usable_cores
+from vmfl.simulation.run import Run
+from vmfl.simulation.task import about
+
+_NO_AUDIT: Mapping[str, Any] = {"rounds": [], "largest_error": None, "fallbacks": [], "accelerations": []}
+
+
+@dataclass(frozen=True)
+class Engines:
+    """The lists have an entry for each task, or none if the runs do not train."""
+
+    workers: Workers
+    trainers: list[Trainer]
+    evaluators: list[Evaluator]
+
+    def summary(self, run: Run) -> dict[str, Any]:
+        """The entries `plan` and `audit` of a run's summary."""
+        tasks = {trainer.name: asdict(trainer.execution) for trainer in self.trainers}
+        audits = {}
+        for trainer, evaluator in zip(self.trainers, self.evaluators, strict=True):
+            audit = {**_NO_AUDIT, **run.audits.get(trainer.name, {})}
+            used = {*audit["accelerations"], *trainer.path.used, *evaluator.used} if trainer.path else set()
+            names = [name for name in fast.ACCELERATIONS if name in used and name not in trainer.execution.without]
+            level = "plain" if trainer.path is None else "accelerated" if names else "stacked"
+            audits[trainer.name] = audit | {
+                "accelerations": names,
+                "level": level,
+                "obstacle": trainer.properties.obstacle,
+            }
+        return {
+            "plan": {"device": self.workers.device.type, "cores": self.workers.cores, "tasks": tasks},
+            "audit": audits,
+        }
+
+
+def note_audit(run: Run, task: str, trained: Trained) -> None:
+    """Keep for the run's summary what happened in this round, if it was audited."""
+    audit = {**_NO_AUDIT, **run.audits.get(task, {})}
+    if trained.audit_error is not None or trained.fallback:
+        audit["rounds"] = sorted({*audit["rounds"], run.state.round + 1})
+    if trained.audit_error is not None:
+        audit["largest_error"] = max(audit["largest_error"] or 0, trained.audit_error)
+    if trained.fallback:
+        audit["fallbacks"] = [*audit["fallbacks"], trained.fallback]
+    run.audits[task] = audit
+
+
+@contextmanager
+def running_engines(runs: Sequence[Run], plan: Mapping[str, Any]) -> Iterator[Engines]:
+    """`plan` is the one that the runs were started with, if they are being resumed."""
+    device, config = runs[0].device, runs[0].config
+    plan = plan if plan.get("device") == device.type else {}
+    workers = Workers(device, plan.get("cores") or usable_cores(), tf32=config.precision == "tf32")
+    with ExitStack() as held:
+        held.enter_context(workers.running())
+        trainers = []
+        for number, task in enumerate(runs[0].tasks if runs[0].training else ()):
+            with about(task.name):
+                trainers.append(_trainer(runs, number, plan.get("tasks", {}).get(task.name, {})))
+            held.callback(trainers[-1].release)
+        yield Engines(workers, trainers, [Evaluator(trainer) for trainer in trainers])
+
+
+def _trainer(runs: Sequence[Run], number: int, saved: Mapping[str, Any]) -> Trainer:
+    task, config = runs[0].tasks[number], runs[0].config
+    settings = [run.rules[number].local for run in runs]
+    local, model = settings[0], task.model
+    decayed = model.params if local.weight_decay_on is None else local.weight_decay_on
+    optimizer = Optimizer(
+        adam=local.optimizer == "adam",
+        momentum=any(one.momentum for one in settings),
+        decayed=frozenset(decayed if any(one.weight_decay for one in settings) else ()),
+        proximal=any(one.prox_mu for one in settings),
+    )
+    extent = Extent(
+        batch_size=local.batch_size,
+        largest_client=max(int(run.sizes[:, number].max()) for run in runs),
+        most_lanes=sum(run.config.slots(len(run.sizes)) for run in runs),
+        chunk=config.engine.chunk,
+    )
+    switched_off = config.engine.without if config.engine.fast else fast.ACCELERATIONS
+    execution = Execution(
+        width=saved.get("width", config.engine.chunk),
+        without=tuple(saved.get("without", switched_off)),
+        padded=saved.get("padded", True),
+        plain=saved.get("plain", False),
+    )
+    loss, feed = task.definition.loss(task.device), task.feeds["train"]
+    return Trainer(task.name, model, loss, optimizer, feed, extent, execution, bf16=config.precision == "bf16")

@@ -1,0 +1,71 @@
+"""What the runs of a stack share for one task: its data on the device, its model, and the engine that trains it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from vmfl import models
+from vmfl.data.feed import Feed
+from vmfl.engine.losses import Metric
+from vmfl.engine.model import Model, constants
+from vmfl.engine.work import flops_per_sample
+from vmfl.simulation.definition import TaskDefinition
+from vmfl.utils.errors import VmflError
+
+
+@contextmanager
+def about(task: str) -> Iterator[None]:
+    """Say which task an error is about."""
+    try:
+        yield
+    except VmflError as error:
+        raise VmflError(f"task {task}: {error}") from error.__cause__
+
+
+class SharedTask:
+    """Each part is made when it is first used, so a task that only waits its turn takes no memory on the device."""
+
+    def __init__(self, definition: TaskDefinition, device: torch.device) -> None:
+        self.definition, self.device = definition, device
+        self.name, self.settings, self.arrays = definition.name, definition.settings, definition.arrays
+
+    @cached_property
+    def key(self) -> tuple:
+        """Runs can share a stack if their tasks' keys are equal."""
+        config = self.definition.config
+        local = config.rules[self.name].local
+        engine = local.batch_size, local.optimizer, local.weight_decay_on, config.precision, config.engine
+        # Frozen parameters and the like stay inside the one module of a stack, and may differ from seed to seed.
+        fixed = None if self.settings.model in models.MODELS else constants(self.definition.factory(config).original)
+        return *self.definition.key, engine, fixed
+
+    @cached_property
+    def model(self) -> Model:
+        return Model(self.definition.factory(self.definition.config), self.device)
+
+    @cached_property
+    def metrics(self) -> dict[str, Metric]:
+        return self.definition.metrics(self.device)
+
+    @cached_property
+    def flops(self) -> float:
+        return flops_per_sample(self.model.factory.copy(), self.definition.sample[0])
+
+    @cached_property
+    def feeds(self) -> dict[str, Feed]:
+        """The `train` and the `test` split."""
+        arrays = self.arrays
+        size = arrays.x_train.nbytes + arrays.x_test.nbytes
+        resident = self.device.type == "cpu" or size < torch.cuda.mem_get_info(self.device)[0] / 3
+        options: dict[str, Any] = {"normalize": self.definition.normalize, "resident": resident}
+        return {
+            "train": Feed(arrays.x_train, arrays.y_train, self.device, augment=self.settings.augment, **options),
+            "test": Feed(arrays.x_test, arrays.y_test, self.device, **options),
+        }
+
+    def release(self) -> None:
+        """Take the data off the device, to make room for the next stack's."""
+        vars(self).pop("feeds", None)

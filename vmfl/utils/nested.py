@@ -1,0 +1,36 @@
+"""Tensors inside tuples, lists and dicts, which is how models return several outputs."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """Everything in `value` that is not itself a tuple, a list or a dict."""
+    if isinstance(value, (tuple, list, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
+
+
+def map_tensors(function: Callable[..., Any], value: Any, *others: Any) -> Any:
+    """`value` with each tensor replaced by `function` of it, and of the tensors at the same place in `others`."""
+    if isinstance(value, Tensor):
+        return function(value, *others)
+    if isinstance(value, dict):
+        mapped = copy.copy(value)
+        for key, item in value.items():
+            mapped[key] = map_tensors(function, item, *(other[key] for other in others))
+        return mapped
+    if isinstance(value, (tuple, list)):
+        items = [map_tensors(function, *same_place) for same_place in zip(value, *others, strict=True)]
+        is_named_tuple = hasattr(value, "_fields")
+        return type(value)(*items) if is_named_tuple else type(value)(items)
+    return value
