@@ -170,9 +170,17 @@ def score(
     return print(result.furthest.head(10).to_string(index=False, float_format="{:.4g}".format))
 
 
+@app.command()
+def doctor(device: Device = None) -> None:
+    """Audit and time a few built-in models on your device, for a bug report."""
+    from vmfl.doctor import examine
+
+    raise typer.Exit(not examine(device or "auto"))
+
+
 @app.command("list")
 def list_choices() -> None:
-    """Show the presets, policies, models, data sets, partitions and server rules."""
+    """Show the presets, policies, models, data sets, partitions, server rules and accelerations."""
     from vmfl.config.catalog import choices
 
     for kind, entries in choices().items():
