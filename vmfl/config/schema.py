@@ -59,6 +59,7 @@ class Evaluation(Settings):
     every: Positive = 5
     last: Positive = 1  # each of the last so many rounds is evaluated too
     holdout: float = Field(0, ge=0, lt=1)
+    batchnorm: Literal["auto", "fresh", "averaged"] = "auto"  # see simulation/batchnorm.py
 
 
 class Engine(Settings):
@@ -95,6 +96,8 @@ class Task(Settings):
     test_data: Any = None
     label_column: str | None = None
     client_column: str | None = None
+    ignore_columns: tuple[str, ...] = ()
+    missing: Literal["drop", "fill"] | None = None  # what to do with a table's missing cells; None refuses them
     image_size: Positive | tuple[Positive, Positive] | None = None
     fraction: float = Field(1, gt=0, le=1)
     normalize: Normalize | bool | None = None  # None: images and tables, by their own statistics
@@ -124,6 +127,11 @@ class Task(Settings):
         if str(value).lower() not in known:
             raise unknown(info.field_name, value, known)
         return value.lower()
+
+    @field_validator("ignore_columns", mode="before")
+    @classmethod
+    def _column_names(cls, given: Any) -> tuple[str, ...]:
+        return tuple(map(str, given if isinstance(given, (list, tuple)) else [given]))
 
     @field_validator("metrics")
     @classmethod

@@ -15,6 +15,7 @@ from vmfl.output import board, pictures
 from vmfl.output.clients import clients_csv
 from vmfl.output.folder import FORMAT, RunFolder, write_tensors, write_whole, write_yaml
 from vmfl.output.text import cell, csv_bytes
+from vmfl.simulation.batchnorm import published_weights
 from vmfl.simulation.clock import Status
 from vmfl.simulation.population import partition_labels
 from vmfl.utils.errors import VmflError, brief
@@ -169,7 +170,9 @@ class Recorder:
         run, path = self.run, self.folder.path
         for number, task in enumerate(run.tasks if run.training else ()):
             (path / "models").mkdir(exist_ok=True)
-            write_tensors(path / "models" / f"{task.name}.pt", task.model.state_dict(run.state.weights(number)))
+            write_tensors(
+                path / "models" / f"{task.name}.pt", task.model.state_dict(published_weights(run, run.state, number))
+            )
         write_whole(path / "clients.csv", clients_csv(run))
         counts, reference = run.state.counts.cpu().numpy(), run.view().reference
         shown = {

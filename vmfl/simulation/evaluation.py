@@ -14,6 +14,7 @@ from vmfl.data.partitions import ClientIndex
 from vmfl.engine.evaluator import Scored
 from vmfl.engine.losses import LOSSES
 from vmfl.policies.protocol import Probe
+from vmfl.simulation.batchnorm import published_weights
 from vmfl.simulation.engines import Engines
 from vmfl.simulation.records import Played
 from vmfl.simulation.run import Run, State
@@ -88,7 +89,7 @@ def _scores(
     runs: Sequence[tuple[Run, State]], number: int, split: str, samples: np.ndarray, engines: Engines
 ) -> list[dict[str, Tensor]]:
     task = runs[0][0].tasks[number]
-    models = [Scored(state.weights(number), run.modules[number], state.round) for run, state in runs]
+    models = [Scored(published_weights(run, state, number), run.modules[number], state.round) for run, state in runs]
     custom = bool(task.settings.metrics) or task.settings.loss not in LOSSES
     return engines.evaluators[number].scores(models, task.feeds[split], samples, task.metrics, engines.workers, custom)
 

@@ -58,6 +58,7 @@ class Run:
         self.error: Exception | None = None
         self.diverged = False
         self.earlier_seconds = 0.0  # before it was resumed
+        self.fresh_buffers: dict[int, tuple[Tensor, Tensor]] = {}  # by task: see `batchnorm.published_weights`
         self.audits: dict[str, dict[str, Any]] = {}  # by task, as in the summary
         if not training and self.policy.needs_training:
             raise VmflError(f"the policy {self.policy.described()['name']} reads losses, so it needs `vmfl train`")
