@@ -7,6 +7,8 @@ from oracle import assert_matches_plain_loop, make_lanes, make_trainer, run
 from torch import nn
 from zoo import Odd
 
+import vmfl
+from vmfl.engine.fast import ACCELERATIONS
 from vmfl.engine.fast.cpu.span import estimate_spans
 
 pytestmark = [pytest.mark.accelerations, pytest.mark.filterwarnings("error")]
@@ -70,3 +72,32 @@ def test_a_large_lstm_keeps_its_fused_kernel(grad_mode, caplog):
 def test_only_the_sole_reader_of_the_samples_can_be_trained_in_a_span(body, first):
     trainer = make_trainer(*zoo.case(lambda: Odd(body), zoo.VECTOR, 8), make_lanes([8], 4), 4)
     assert trainer.path.trainer.step.found.first == ("a.weight" if first else None)
+
+
+def test_accelerations_are_switched_off_by_name(train):
+    def used(settings):
+        return train({"tasks.a.model": "mlp", "rounds": 1, **settings}).summary["audit"]["a"]["accelerations"]
+
+    assert {"replay", "fused_linear"} <= {*used({})}
+    assert {"replay", "fused_linear"} & {*used({"engine.without": ["Replay"]})} == {"fused_linear"}
+    assert used({"engine.fast": False}) == []
+    with pytest.raises(vmfl.VmflError, match="unknown acceleration 'channel_last': did you mean 'channels_last'"):
+        used({"engine.without": "channel_last"})
+
+
+@pytest.mark.parametrize("name", [name for name, entry in ACCELERATIONS.items() if entry.device == "cpu"])
+def test_the_others_work_without_any_one(name, caplog):
+    def model():
+        layers = nn.Conv2d(3, 4, 3), nn.ReLU(inplace=True), nn.MaxPool2d(2), nn.Flatten()
+        return nn.Sequential(*layers, nn.Linear(36, 90), nn.Linear(90, 3))
+
+    trainer, _ = assert_matches_plain_loop(*zoo.case(model, zoo.IMAGE, 14), make_lanes([9, 5], 4), 4, without=[name])
+    assert trainer.path.used and name not in trainer.path.used and not caplog.records
+
+
+def test_a_model_that_cannot_be_recorded_loses_only_the_replay(caplog):
+    case = zoo.case(lambda: Odd(lambda s, x: s.a(x).repeat(2, 1)[1:].cumsum(0)[::2]), zoo.VECTOR, 14)
+    lanes = make_lanes([9, 5], 4)
+    trainer = make_trainer(*case, lanes, 4)
+    assert "without replay, because its step cannot be recorded" in run(trainer, lanes).fallback
+    assert "fused_linear" in trainer.path.used

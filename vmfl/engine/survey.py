@@ -24,7 +24,6 @@ from vmfl.engine.model import Model, Tensors, fixed_tensors, named_tensors, some
 from vmfl.engine.python_state import describe, gradient_hooks
 from vmfl.engine.step import Forward
 from vmfl.engine.trial import TorchCall, Trial, Trials, same_functions, same_numbers
-from vmfl.engine.work import NewBytes
 from vmfl.utils.errors import VmflError, brief
 
 ROWS = 5  # in the batch that most trials use
@@ -69,8 +68,7 @@ def shaken_tensors(model: Model) -> dict[str, Tensor]:
 def _survey(model: Model, trials: Trials, most_rows: int) -> ModelProperties:
     state = _watch_python_state(trials)
     generators = _generator_states(model.device)
-    with NewBytes() as new_bytes:
-        usual = trials.run(range(ROWS))
+    usual = trials.run(range(ROWS))
     draws = _draws_from_generators(generators, lambda: trials.run(range(ROWS)), model.device)
     _refuse_changed_constants(model, trials)
     hooked = any(call.function in _HOOK_CALLS for call in usual.calls + usual.loss_calls) or any(
@@ -84,6 +82,7 @@ def _survey(model: Model, trials: Trials, most_rows: int) -> ModelProperties:
         or vmap_obstacle
     )
 
+    activation_bytes = trials.activation_bytes(ROWS) // ROWS
     lone = trials.attempt([0])
     sizes = {*_OTHER_SIZES, most_rows, *(2**power for power in range(3, most_rows.bit_length()))} - {1}
     others = [] if obstacle else [trials.attempt(range(size)) for size in sorted(sizes)]
@@ -103,7 +102,7 @@ def _survey(model: Model, trials: Trials, most_rows: int) -> ModelProperties:
         draws_in_eval=_generator_states(model.device) != generators,
         vmap_loops=vmap_loops,
         output_shape=evaluated.shape if isinstance(evaluated, Tensor) else None,
-        activation_bytes=new_bytes.total // ROWS,
+        activation_bytes=activation_bytes,
         calls=usual.calls,
     )
 

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from vmfl.engine.batching import VISIBLE_DROPOUT
+from vmfl.engine.batching import VISIBLE_DROPOUT, WRITTEN_OUT_ATTENTION
 from vmfl.engine.intercept import Intercept, Rule
 from vmfl.engine.losses import Loss
 from vmfl.engine.model import Tensors, load_tensors, named_tensors
 from vmfl.engine.noise import keyed_noise
+from vmfl.engine.work import NewBytes
 from vmfl.utils.nested import leaves, tensors_in
 
 
@@ -70,6 +71,13 @@ class Trials:
             raise
         except (ValueError, RuntimeError, IndexError, AssertionError):
             return None
+
+    @torch.enable_grad()
+    def activation_bytes(self, rows: int) -> int:
+        x, rules = self.x[:rows].clone(), Intercept(WRITTEN_OUT_ATTENTION, *self._dropout_rules())
+        with NewBytes() as new_bytes, rules:
+            self.module.train()(x)
+        return new_bytes.total
 
     @torch.no_grad()
     def evaluate(self, samples: Iterable[int], keyed_dropout: bool) -> Any:

@@ -117,7 +117,8 @@ class Rewriting(Acceleration):
 
     def _added_to(self, recorder: Any) -> Any:
         def rewrite(traces: Sequence[Any], growth: float) -> None:
-            self.used |= self.rewrite(traces, growth)
+            before, self.used = self.used, True  # should it raise an error, it is then among the suspects
+            self.used = self.rewrite(traces, growth) or before
 
         return replace(recorder, rewrites=(*recorder.rewrites, rewrite)) if isinstance(recorder, Recorder) else recorder
 

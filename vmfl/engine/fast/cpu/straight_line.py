@@ -46,15 +46,24 @@ def straight_line(
     rows: int = 1,
 ) -> Replayed:
     """For `function(state, batch)`, whose inputs `example(lanes, rows, length)` makes. `rows` is the usual size."""
-    traces = []
-    for sizes in zip(*SIZES.values(), strict=True):
+
+    def recorded(sizes: tuple[int, ...]) -> tuple[Trace, int]:
         state, batch = example(*sizes)
-        traces.append(record(partial(function, state, batch), tensors_in([state, batch])))
-    if len({tuple((op.function, op.outputs) for op in trace.ops) for trace in traces}) > 1:
+        return record(partial(function, state, batch), tensors_in([state, batch])), len(tensors_in(state))
+
+    def alike() -> bool:
+        return len({tuple((op.function, op.outputs) for op in trace.ops) for trace in traces}) == 1
+
+    smaller, larger = zip(*SIZES.values(), strict=True)
+    (first, state_tensors), (second, _) = recorded(smaller), recorded(larger)
+    traces = [first, second]
+    if not alike():  # the very first call may have filled a cache
+        traces[0], _ = recorded(smaller)
+    if not alike():
         raise Untraceable("its operations change from one batch to the next")
     for rewrite in rewrites:
         rewrite(traces, max(1, rows / SIZES["rows"][-1]))
-    return _Writer(*traces).compile(len(tensors_in(state)))
+    return _Writer(*traces).compile(state_tensors)
 
 
 class _Writer:
