@@ -101,3 +101,15 @@ def test_a_model_that_cannot_be_recorded_loses_only_the_replay(caplog):
     trainer = make_trainer(*case, lanes, 4)
     assert "without replay, because its step cannot be recorded" in run(trainer, lanes).fallback
     assert "fused_linear" in trainer.path.used
+
+
+@pytest.mark.parametrize("width", [1, 2])
+def test_batch_norm_stays_exact_over_a_plain_background(width, caplog):
+    def model():
+        layers = nn.Conv2d(1, 8, 3), nn.BatchNorm2d(8), nn.Softplus(), nn.AvgPool2d(2)
+        return nn.Sequential(*layers, nn.Flatten(), nn.Linear(8 * 15 * 15, 3))
+
+    build, x, y = zoo.case(model, (1, 32, 32), 128)
+    x = torch.where(x > 1.5, x, -0.42)
+    trainer, trained = assert_matches_plain_loop(build, x, y, make_lanes([64, 64], 64, lr=0.01), 64, width=width)
+    assert "channels_last" in trainer.path.used and trained.audit_error < 1e-4 and not caplog.records

@@ -17,11 +17,14 @@ from torch import Tensor
 from vmfl.engine.acceleration import Acceleration
 from vmfl.engine.chunk import ChunkTrainer, empty_lanes
 from vmfl.engine.fast.cpu.all_lanes import all_lanes, as_new
+from vmfl.engine.fast.cpu.batch_norm import batch_norm_by_columns
 from vmfl.engine.fast.cpu.layouts import AlikeLayouts
 from vmfl.engine.intercept import Call, Rule
 from vmfl.engine.predictor import Predictor
 from vmfl.engine.step import Forward
 from vmfl.engine.survey import ROWS, ModelProperties
+
+_MANY_PIXELS = 32  # in an image, from which on BatchNorm's sums are long enough to need care
 
 
 @cache
@@ -94,7 +97,10 @@ def channels_last(stacked: bool) -> Rule:
         if input.dim() > 4:
             return call(F.batch_norm, input, mean, var, weight, bias, **kwargs)
         x = input.reshape(*input.shape[:2], *[1] * (4 - input.dim()), *input.shape[2:])
-        y = folded(lambda _, *t: F.batch_norm(*t, **kwargs), x, mean, var, weight, bias)
+        norm = partial(F.batch_norm, **kwargs)
+        if kwargs["training"] and x.shape[2:].numel() >= _MANY_PIXELS:
+            norm = partial(batch_norm_by_columns, momentum=kwargs["momentum"], eps=kwargs["eps"])
+        y = folded(lambda _, *tensors: norm(*tensors), x, mean, var, weight, bias)
         return as_new(y.reshape(input.shape))
 
     def group_norm(
