@@ -64,7 +64,7 @@ def job(name: str, device: str, rounds: int | None, scratch: str) -> None:
     seconds, summary = result.metrics["seconds"], result.summary
     print(
         f"{name} on {summary['device']}: {seconds.iloc[-1]:.1f} s in rounds (median {seconds.diff().median():.3f} s), "
-        f"{time.perf_counter() - start:.1f} s in all; target: {target}; {summary['status']}; plan {summary['plan']}"
+        f"{time.perf_counter() - start:.1f} s in all; target: {target}; {summary['status']}; audit {summary['audit']}"
     )
 
 
@@ -94,13 +94,14 @@ def main() -> int:
         return 0
     benchmark = ["-m", "tools.benchmark", "--device", "cuda", "--synthetic", "--peer-python", args.peer_python]
     parts = [
-        (["-m", "pytest", "-q", "-m", "gpu", "--tb=short", "tests/test_cuda.py"], 80),
-        ([*benchmark, "--contenders", "vmfl", "plain", "pfl", "--processes", "4", "--workloads", *HEADLINE], 165),
+        (["-m", "vmfl", "doctor", "--device", "cuda"], 45),
+        (["-m", "pytest", "-q", "-m", "gpu", "--tb=short", "tests/test_audit.py", "tests/test_cuda.py"], 75),
+        ([*benchmark, "--contenders", "vmfl", "plain", "pfl", "--processes", "4", "--workloads", *HEADLINE], 150),
         *(
             (["-m", "tools.gpu", "--job", name], limit)
             for name, limit in (("fpc", 25), ("million", 30), ("pfl_cnn", 55))
         ),
-        (["-m", "tools.gpu", "--job", "study"], 120),
+        (["-m", "tools.gpu", "--job", "study"], 100),
     ]
     return int(not all([part(arguments, limit) for arguments, limit in parts]))  # noqa: C419 (all of them run)
 

@@ -1,6 +1,6 @@
-"""Time what surrounds training: start-up, logging, policies, many clients, and sweeps. Prints Markdown tables.
+"""Time what surrounds training: start-up, logging, audits, policies, many clients, and sweeps. Prints Markdown tables.
 
-Run as `python -m tools.overheads [PART]...`. Only `sweep` and `policies` need downloaded data.
+Run as `python -m tools.overheads [PART]...`. Only `audit`, `sweep` and `policies` need downloaded data.
 """
 
 import argparse
@@ -16,6 +16,8 @@ from typing import Any
 from unittest.mock import patch
 
 import vmfl
+from vmfl.engine.audit import Audit
+from vmfl.engine.evaluator import Evaluator
 from vmfl.experiment import loop
 from vmfl.output.recorder import Recorder
 from vmfl.output.results import Result
@@ -74,6 +76,23 @@ def logging(scratch: str) -> Iterator[tuple]:
         yield f"`{preset}`, {rounds} rounds", f"{total:.1f}", f"{1 - sum(rounds_spent) / total:.1%}"
 
 
+def audit(scratch: str) -> Iterator[tuple]:
+    """All of the audit's own work counts, although on several cores part of it runs beside the round's."""
+    yield "Run", "Seconds", "Audits", "Their share"
+    resnet = {"tasks.gtsrb": None, "tasks.cifar10.model": "resnet18", "tasks.cifar10.fraction": 0.1, "rounds": 45}
+    for label, preset, settings in (
+        ("`demo`, 2,000 rounds", "demo", {"rounds": 2000}),
+        ("`fpc`, 45 rounds", "fpc", {"rounds": 45}),
+        ("ResNet-18 on a tenth of CIFAR-10, 45 rounds", "fpc", resnet | {"local.batch_size": 16, "per_round": 6}),
+    ):
+        with ExitStack() as stack:
+            training = timed(stack, Audit, "__init__", "_train_fast", "_train_plain", "verdict")
+            evaluation = timed(stack, Evaluator, "_problem")
+            result = vmfl.train(preset, settings, out=mkdtemp(dir=scratch), quiet=True)
+        seconds, rounds = result.final["seconds"], next(iter(result.summary["audit"].values()))["rounds"]
+        yield label, f"{seconds:.0f}", f"{len(rounds)}", f"{sum(training + evaluation) / seconds:.1%}"
+
+
 def policies(scratch: str) -> Iterator[tuple]:
     yield "Policy", "Seconds a round", "Of which selection and feedback"
     for name, policy in POLICIES.items():
@@ -112,13 +131,19 @@ def sweep(scratch: str) -> Iterator[tuple]:
     start = time.perf_counter()
     alone = [vmfl.train("fedprox-mnist", {"seed": seed}, out=mkdtemp(dir=scratch), quiet=True) for seed in range(32)]
     yield "In turn", f"{sum(run.final['seconds'] for run in alone):.1f}", f"{time.perf_counter() - start:.1f}"
-    for label, workers in (("As one sweep", None), ("With `--workers 2`", 2)):
+    for label, workers, settings in (
+        ("As one sweep", None, {}),
+        ("Without `stacked_scoring`", None, {"engine.without": ["stacked_scoring"]}),
+        ("With `--workers 2`", 2, {}),
+    ):
         start = time.perf_counter()
-        runs = vmfl.sweep("fedprox-mnist", seeds=32, workers=workers, out=mkdtemp(dir=scratch), quiet=True).runs
+        runs = vmfl.sweep(
+            "fedprox-mnist", settings, seeds=32, workers=workers, out=mkdtemp(dir=scratch), quiet=True
+        ).runs
         yield label, f"{max(run.final['seconds'] for run in runs):.1f}", f"{time.perf_counter() - start:.1f}"
 
 
-PARTS = {part.__name__: part for part in (start_up, logging, policies, clients, sweep)}
+PARTS = {part.__name__: part for part in (start_up, logging, audit, policies, clients, sweep)}
 
 
 def print_table(rows: Iterator[tuple]) -> None:

@@ -9,17 +9,19 @@ import os
 import platform
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import psutil
 import torch
 
-from . import models
+from . import ablation, models
 from .job import Job
-from .launch import OFFLINE, Failed, launch, output_of, version
+from .launch import OFFLINE, Failed, Run, launch, output_of, version
 from .report import Entry, problems, table
 from .workloads import TEST_SAMPLES, WORKLOADS, Workload, write_data
 
@@ -39,6 +41,7 @@ def parse() -> argparse.Namespace:
     add("--rounds", type=int, help="instead of each workload's own; the first and last are not timed")
     add("--precision", choices=("fp32", "bf16"), default="fp32", help="bf16 adds a row for vmfl")
     add("--channels-last", action="store_true", help="give the peers their images and weights channels-last")
+    add("--accelerations", action="store_true", help="instead of the peers: what each of vmfl's accelerations buys")
     add("--synthetic", action="store_true", help="use made-up data of the same shapes, and download nothing")
     add("--peer-python", default=sys.executable, metavar="PATH", help="the interpreter that has pfl and Flower")
     add("--json", type=Path, metavar="FILE", help="write every run's figures here")
@@ -85,27 +88,49 @@ def turns(entries: list[Entry], repeats: int) -> Iterator[Entry]:
     yield from (ours + peers[-1:]) * (repeats - 1)
 
 
-def measure(workload: Workload, entries: list[Entry], args: argparse.Namespace, folder: Path) -> None:
-    data, init = folder / "data.npz", folder / "init.pt"
-    write_data(workload, data, args.synthetic)
-    torch.manual_seed(0)
-    torch.save(getattr(models, workload.name)().state_dict(), init)
-    for entry in turns(entries, args.repeats):
-        if entry.absent:
-            continue
-        with TemporaryDirectory() as scratch:  # not nested: Ray's socket paths must stay short
-            job = Job(
-                workload, entry.contender, data, init, Path(scratch), args.device, CORES,
-                entry.processes, entry.precision, args.channels_last,
-            )  # fmt: skip
+@contextmanager
+def prepared(workload: Workload, args: argparse.Namespace) -> Iterator[Callable[..., Run]]:
+    """Write the workload's data and weights, and give a function that runs a contender on them."""
+    with TemporaryDirectory() as folder:
+        data, init = Path(folder, "data.npz"), Path(folder, "init.pt")
+        write_data(workload, data, args.synthetic)
+        torch.manual_seed(0)
+        torch.save(getattr(models, workload.name)().state_dict(), init)
+
+        def run(entry: Entry, without: tuple[str, ...] = ()) -> Run:
+            with TemporaryDirectory() as scratch:  # not nested: Ray's socket paths must stay short
+                job = Job(
+                    workload, entry.contender, data, init, Path(scratch), args.device, CORES,
+                    entry.processes, entry.precision, args.channels_last, without,
+                )  # fmt: skip
+                return launch(job, args.peer_python if entry.contender in PEER_PACKAGES else sys.executable)
+
+        yield run
+
+
+def measure(workload: Workload, entries: list[Entry], args: argparse.Namespace) -> None:
+    with prepared(workload, args) as run_once:
+        for entry in turns(entries, args.repeats):
+            if entry.absent:
+                continue
             try:
-                run = launch(job, args.peer_python if entry.contender in PEER_PACKAGES else sys.executable)
+                run = run_once(entry)
             except Failed as error:
                 entry.absent, progress = "failed", f"failed\n{error}"
             else:
                 entry.runs.append(run)
                 progress = f"{run.outcome.rate:,.0f}/s, {run.wall_seconds:.1f} s, accuracy {run.outcome.accuracy:.3f}"
-        print(f"{workload.name}, {entry.label}: {progress}", file=sys.stderr)
+            print(f"{workload.name}, {entry.label}: {progress}", file=sys.stderr)
+
+
+def print_gains(workloads: list[Workload], args: argparse.Namespace) -> None:
+    results = {}
+    for workload in workloads:
+        with prepared(workload, args) as run_once:
+            ours = partial(run_once, Entry("vmfl", precision=args.precision))
+            results[workload.name] = ablation.gains(ours, args.repeats)
+        print(f"{workload.name}: {results[workload.name]}", file=sys.stderr)
+    print(ablation.table(results))
 
 
 def conditions(args: argparse.Namespace) -> dict[str, str]:
@@ -126,19 +151,20 @@ def conditions(args: argparse.Namespace) -> dict[str, str]:
     }
     if args.device == "cuda":
         found["GPU"] = f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}; memory is the allocators' peak"
-        found["TF32"] = "PyTorch's defaults for all: allowed in cuDNN, not in matrix products"
+        found["TF32"] = "off for all, in convolutions and in matrix products"
     return found
 
 
 def main() -> int:
     args = parse()
+    workloads = [replace(WORKLOADS[name], rounds=args.rounds or WORKLOADS[name].rounds) for name in args.workloads]
+    if args.accelerations:
+        print_gains(workloads, args)
+        return 0
     obstacles = {name: obstacle(name, args.peer_python) for name in CONTENDERS if name in args.contenders}
-    results: dict[Workload, list[Entry]] = {}
-    for name in args.workloads:
-        workload = replace(WORKLOADS[name], rounds=args.rounds or WORKLOADS[name].rounds)
-        results[workload] = line_up(workload, args, obstacles)
-        with TemporaryDirectory() as folder:
-            measure(workload, results[workload], args, Path(folder))
+    results = {workload: line_up(workload, args, obstacles) for workload in workloads}
+    for workload, entries in results.items():
+        measure(workload, entries, args)
     found = [problem for workload, entries in results.items() for problem in problems(workload, entries)]
     facts = conditions(args)
     print(table(results, args.device), end="\n\n")

@@ -28,6 +28,7 @@ class Simulation:
 
     def __init__(self, job: Job) -> None:
         torch.set_num_threads(job.threads)
+        torch.backends.cudnn.allow_tf32 = False  # as in vmfl's fp32
         torch.manual_seed(0)
         self.job, self.workload = job, job.workload
         self.layout = torch.channels_last if job.channels_last else torch.contiguous_format

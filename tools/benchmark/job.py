@@ -18,6 +18,7 @@ class Job:
     processes: int = 1
     precision: str = "fp32"
     channels_last: bool = False
+    without: tuple[str, ...] = ()  # vmfl's accelerations to switch off
 
     @property
     def threads(self) -> int:
@@ -30,6 +31,7 @@ class Outcome:
     samples: list[int]  # trained on in each round, counting every epoch
     accuracy: float
     gpu_bytes: int  # the allocators' peaks, summed over processes
+    accelerations: tuple[str, ...] = ()  # that vmfl used
 
     @property
     def rate(self) -> float:

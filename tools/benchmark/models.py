@@ -129,3 +129,19 @@ class ResNet8(nn.Module):
 
 def resnet8() -> nn.Module:
     return ResNet8()
+
+
+class RowWords(nn.Module):
+    """Reads each row of an image as two words, by which of its pixels are bright, as a text classifier would."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.words, self.head = nn.Embedding(2**14, 16), nn.Linear(56 * 16, 10)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        bits = (x.reshape(len(x), 56, 14) > 0) * 2 ** torch.arange(14, device=x.device)
+        return self.head(self.words(bits.sum(-1)).flatten(1))
+
+
+def embedding() -> nn.Module:
+    return RowWords()

@@ -58,6 +58,7 @@ WORKLOADS = {
         Workload("gru", "mnist", 400, 12, 1, 12, 0.4, 0.2, 7),
         Workload("lstm", "fashion_mnist", 300, 10, 1, 10, 0.7, 0.1, 7),
         Workload("resnet8", "cifar10", 400, 12, 1, 24, 0.5, 0.01, 8),
+        Workload("embedding", "mnist", 600, 30, 1, 10, 0.5, 0.02, 12),
     )
 }
 

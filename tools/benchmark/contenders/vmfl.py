@@ -27,9 +27,13 @@ def run(job: Job) -> Outcome:
         "partition": "natural",
         "local": {"epochs": workload.epochs, "batch_size": workload.batch_size, "lr": workload.lr},
         "eval": {"every": workload.rounds},
+        "engine": {"without": list(job.without)},
         "tasks": {"task": task},
     }
-    metrics = vmfl.train(config, out=job.scratch / "run").metrics
-    metrics = metrics[metrics["round"] >= 1]
+    result = vmfl.train(config, out=job.scratch / "run")
+    metrics, audit = result.metrics, result.summary["audit"]["task"]
+    if audit["fallbacks"]:
+        raise SystemExit(f"the audit failed: {audit['fallbacks'][0]}")
     accuracy = float(metrics["accuracy"].iloc[-1])
-    return Outcome(metrics["seconds"].tolist(), metrics["samples"].tolist(), accuracy, gpu_bytes(job))
+    seconds, samples = metrics["seconds"].tolist(), metrics["samples"].tolist()
+    return Outcome(seconds, samples, accuracy, gpu_bytes(job), tuple(audit["accelerations"]))
