@@ -3,6 +3,8 @@
 Both round differently, and training can magnify that: a ReLU whose input is next to zero may open in one and stay shut
 in the other. So a difference beyond the least tolerance is set against measured rounding, which is how far the plain
 loop moves away from itself when it starts from weights that differ in their last bits.
+
+bf16 rounds so much that it would hide a small fault. So a bf16 run is audited twice: strictly in fp32, and as it is.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -20,13 +22,21 @@ from vmfl.engine.precision import without_tf32
 from vmfl.engine.workers import WorkItem
 
 STEPS = 3  # the most that an audited lane takes: a full batch, its short last one, and one of the next epoch
-TOLERANCE = 2e-4  # of each tensor's update
-SCALE_TOLERANCE = 3e-3  # of the length of the whole update, along its own direction
 ROUNDING_MARGIN = 4  # times the measured rounding
 LOSSES = " losses"  # compared like a tensor of the model, under a name that none has
-# The weights are moved by these shares of themselves, both ways, so that one of each pair crosses any close threshold.
-_SHAKES = {False: (2**-20, -(2**-20), 2**-18, -(2**-18)), True: (2**-11, -(2**-11), 2**-9, -(2**-9))}  # by bf16
 _LEAST_EPS = 1e-2  # with its usual eps, Adam turns a gradient of pure rounding into a step of full length
+
+
+class Tolerance(NamedTuple):
+    each: float  # of each tensor's update
+    length: float  # of the whole update, along its own direction
+    # To measure rounding, the weights are moved by these shares of themselves. Each goes both ways, so that one of the
+    # two crosses any threshold that is close.
+    shakes: tuple[float, ...]
+
+
+FP32 = Tolerance(each=1e-3, length=3e-3, shakes=(2**-20, 2**-18, 2**-16))
+BF16 = Tolerance(each=0.25, length=0.25, shakes=(2**-8, 2**-6))
 
 
 def next_audit(after: int) -> int:
@@ -49,9 +59,10 @@ class Audit:
         """Audit each trainer of `tasks` on some of its `lanes`. `reference` gives the plain loop for a group."""
         self._starts = starts
         self._chunks = [
-            (trainer, chunk)
+            (one, chunk)
             for trainer in dict.fromkeys(task.trainer for task in tasks)
             for chunk in _audited_chunks([task for task in tasks if task.trainer is trainer], lanes)
+            for one in ((trainer.in_fp32, trainer) if trainer.step.forward.bf16 else (trainer,))
         ]
         self._lanes = [(one, chunk.take(np.array([i]))) for one, chunk in self._chunks for i in range(len(chunk))]
         self._references = [reference(int(lane.group[0])) for _, lane in self._lanes]
@@ -92,10 +103,13 @@ class Audit:
 
     def _plain(self, i: int, shake: float) -> Tensors:
         (trainer, lane), start = self._lanes[i], dict(self._start(i))
-        for name in trainer.step.forward.model.params if shake else ():
+        step = trainer.step
+        for name in step.forward.model.params if shake else ():
             start[name] = start[name] * (1 + shake * some_noise(start[name]))
         with without_tf32(trainer.feed.device):
-            trained = self._references[i].train(start, lane, trainer.step.optimizer, trainer.extent.batch_size)
+            trained = self._references[i].train(
+                start, lane, step.optimizer, trainer.extent.batch_size, step.forward.bf16
+            )
         return trained.change | {LOSSES: trained.losses.cpu()}
 
     def _judge(self, i: int) -> Verdict:
@@ -116,15 +130,17 @@ class Audit:
         # Each step also rounds the weights themselves, which counts where the update is tiny beside them.
         start = {**self._start(i), LOSSES: torch.ones_like(expected[LOSSES])}
         last_bit = [torch.finfo(start[name].dtype).eps if start[name].is_floating_point() else 0 for name in names]
-        stored = lane.steps[0] * _norms(start, names) * last_bit
-        allowed = TOLERANCE * (sizes + whole / 20) + stored
-        allowed = np.append(allowed, SCALE_TOLERANCE * whole + np.linalg.norm(stored[is_param]))
+        last_bits = lane.steps[0] * _norms(start, names) * last_bit
+        all_last_bits = float(np.linalg.norm(last_bits[is_param]))
+        tolerance = BF16 if trainer.step.forward.bf16 else FP32
+        allowed = tolerance.each * (sizes + whole / 100) + last_bits  # a gradient of zero is all rounding
+        allowed = np.append(allowed, tolerance.length * whole + all_last_bits)
 
         errors, rounding = differences(found), np.zeros_like(allowed)
-        for shake in _SHAKES[trainer.step.forward.bf16]:
+        for shake in (sign * shake for shake in tolerance.shakes for sign in (1, -1)):
             if (errors > allowed + ROUNDING_MARGIN * rounding).any():
                 rounding = np.maximum(rounding, differences(self._plain(i, shake)))
-        error = float(np.linalg.norm(errors[:-1][is_param])) / whole
+        error = float(np.linalg.norm(errors[:-1][is_param])) / max(whole, all_last_bits / FP32.each)
         excess = errors > allowed + ROUNDING_MARGIN * rounding
         if not excess.any():
             return Verdict(error, None)

@@ -1,8 +1,8 @@
 """Take one chunk of lanes through all its steps. The fields and methods here are what accelerations may replace."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -109,3 +109,8 @@ class ChunkTrainer:
         updates = Updates(chunk.changes(), self.step.forward.model.params, lanes.group)
         losses = losses.index_select(0, upload(real, losses.device))
         return TrainedChunk(updates, layout.lane[real], layout.item[real], losses)
+
+    @cached_property
+    def in_fp32(self) -> "ChunkTrainer":
+        """The same way of training, without bf16."""
+        return replace(self, step=replace(self.step, forward=replace(self.step.forward, bf16=False)))

@@ -17,6 +17,7 @@ from vmfl.engine.audit import next_audit
 from vmfl.engine.generators import private_generators, seed_generators
 from vmfl.engine.losses import Metric, as_expected, sample_means
 from vmfl.engine.model import Weights
+from vmfl.engine.plain import PlainLoop
 from vmfl.engine.precision import without_tf32
 from vmfl.engine.predictor import Predictor
 from vmfl.engine.trainer import Trainer
@@ -157,7 +158,7 @@ class Evaluator:
         plain = self.trainer.reference(stack[-1].module)
         with private_generators(x.device), without_tf32(x.device):
             seed_generators(0, x.device)
-            expected = tensors_in(plain.predictor(self.model.tensors(stack[-1].weights))(x.clone()))
+            expected = tensors_in(self._plain(plain, stack[-1])(x.clone()))
             try:
                 seed_generators(0, x.device)
                 outputs = self._bound(predictor, stack)(x.clone())
@@ -175,12 +176,15 @@ class Evaluator:
     def _bound(self, predictor: Predictor | None, stack: Sequence[Scored]) -> Callable[[Tensor], Any]:
         """From a batch to its outputs. Those of several runs are [samples x runs, ...]."""
         if predictor is None:
-            return self.trainer.run_loop(stack[0].module).predictor(self.model.tensors(stack[0].weights))
+            return self._plain(self.trainer.run_loop(stack[0].module), stack[0])
         weights = [run.weights for run in stack]
         tensors = self.model.tensors(
             Weights(*map(torch.stack, zip(*weights, strict=True))) if stack[1:] else weights[0]
         )
         return partial(predictor.predict, predictor, _copied(tensors), stacked=len(stack) > 1)
+
+    def _plain(self, loop: PlainLoop, run: Scored) -> Callable[[Tensor], Any]:
+        return loop.predictor(self.model.tensors(run.weights), self.trainer.bare.step.forward.bf16)
 
     @torch.no_grad()
     def _outputs_join(self, run: Scored, feed: Feed) -> bool:
@@ -196,7 +200,7 @@ class Evaluator:
 
         if self._joins is None:
             x = feed.example(5)[0]
-            model = self.trainer.reference(run.module).predictor(self.model.tensors(run.weights))
+            model = self._plain(self.trainer.reference(run.module), run)
             with private_generators(feed.device):
                 outputs = [[*leaves(model(part.clone()))] for part in (x[:2], x[2:], x)]
             self._joins = len(set(map(len, outputs))) == 1 and all(map(joins, *outputs))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from vmfl.engine.factory import ModuleFactory
+from vmfl.engine.precision import accept_bf16
 from vmfl.engine.python_state import describe
 
 Tensors = Mapping[str, Tensor]  # by the name of a parameter or buffer
@@ -74,11 +75,10 @@ class Model:
         """This thread's copy of the module. Threads cannot share one, since `functional_call` swaps its tensors."""
         if not hasattr(self._threads, "module"):
             # In a container, because `functional_call` refuses a scripted module at the top.
-            self._threads.module = nn.Sequential(self.factory.copy().to(self.device)).train(training)
+            self._threads.module = nn.Sequential(accept_bf16(self.factory.copy()).to(self.device)).train(training)
             for child in self._threads.module.modules():
                 if isinstance(child, nn.RNNBase):  # on a GPU it would move the lanes' weights to its own buffer
                     vars(child)["flatten_parameters"] = lambda: None
-            accept_bf16(self._threads.module)
         if self._threads.module.training != training:
             self._threads.module.train(training)
         return self._threads.module
@@ -102,15 +102,6 @@ def some_noise(like: Tensor) -> Tensor:
     """Numbers from -1 to 1 in the shape of `like`: always the same, and quick to make for a large model."""
     noise = torch.rand(10_007, generator=torch.Generator().manual_seed(0)).mul_(2).sub_(1).to(like.device)
     return noise.repeat(-(-like.numel() // len(noise)))[: like.numel()].view(like.shape)
-
-
-def accept_bf16(module: nn.Module) -> None:
-    """A recurrent layer would refuse bf16 inputs before its weights are lowered to match."""
-    for child in module.modules():
-        if isinstance(child, nn.RNNBase):
-            vars(child)["check_input"] = lambda x, sizes, check=child.check_input: check(
-                x.float() if x.dtype == torch.bfloat16 else x, sizes
-            )
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:

@@ -20,7 +20,7 @@ from vmfl.engine.generators import seed_generators
 from vmfl.engine.intercept import Intercept
 from vmfl.engine.lanes import Lanes, shuffles, step_keys
 from vmfl.engine.losses import Loss
-from vmfl.engine.model import Tensors, accept_bf16, load_tensors, named_tensors
+from vmfl.engine.model import Tensors, load_tensors, named_tensors
 from vmfl.engine.noise import keyed_noise
 from vmfl.engine.optimizers import ADAM_BETAS, Optimizer
 from vmfl.engine.precision import BF16
@@ -36,15 +36,13 @@ class TrainedLane(NamedTuple):
 class PlainLoop:
     """One module, which the clients take turns on. Whatever Python state it keeps passes from client to client."""
 
-    def __init__(self, module: nn.Module, loss: Loss, properties: ModelProperties, feed: Feed, bf16: bool) -> None:
+    def __init__(self, module: nn.Module, loss: Loss, properties: ModelProperties, feed: Feed) -> None:
         self.module, self.loss = module.to(feed.device), loss
-        self.properties, self.feed, self.bf16 = properties, feed, bf16
-        if bf16:
-            accept_bf16(module)
+        self.properties, self.feed = properties, feed
 
     @torch.enable_grad()
     def train(
-        self, start: Tensors, lane: Lanes, optimizer: Optimizer, batch_size: int, seeded: bool = False
+        self, start: Tensors, lane: Lanes, optimizer: Optimizer, batch_size: int, bf16: bool, seeded: bool = False
     ) -> TrainedLane:
         """Train a single lane. If `seeded`, it seeds the global generators at each step, so no other thread may."""
         module, device = self.module, self.feed.device
@@ -55,7 +53,7 @@ class PlainLoop:
         for key, batch, x, y in self._batches(lane, batch_size):
             if seeded:
                 seed_generators(key, device)
-            with self._forward_rules(key):
+            with self._forward_rules(key, bf16):
                 outputs = module(x)
             sample_losses = self.loss(outputs, y)[: len(batch)]
             if sample_losses.requires_grad:
@@ -69,14 +67,14 @@ class PlainLoop:
         return TrainedLane(change, np.concatenate(items), torch.cat(losses))
 
     @torch.no_grad()
-    def predictor(self, tensors: Tensors) -> Callable[[Tensor], Any]:
+    def predictor(self, tensors: Tensors, bf16: bool) -> Callable[[Tensor], Any]:
         """A function from a batch to its outputs in evaluation mode. It holds until the module is next used."""
         load_tensors(self.module.train(), tensors)  # some modules derive weights when they are put in evaluation mode
         self.module.eval()
 
         def predict(x: Tensor) -> Any:
             x = channels_first(x)
-            with self._forward_rules(0):
+            with self._forward_rules(0, bf16):
                 return self.module(x)
 
         return predict
@@ -99,11 +97,11 @@ class PlainLoop:
             x = channels_first(feed.shaped(feed.decode(upload(rows, feed.store), keys)))
             yield key, batch, x, feed.y[upload(rows, feed.device)]
 
-    def _forward_rules(self, key: int) -> AbstractContextManager:
+    def _forward_rules(self, key: int, bf16: bool) -> AbstractContextManager:
         if not self.properties.keyed_dropout:
-            return torch.autocast(self.feed.device.type, torch.bfloat16, enabled=self.bf16)
+            return torch.autocast(self.feed.device.type, torch.bfloat16, enabled=bf16)
         noise = keyed_noise(torch.full((), key, device=self.feed.device))
-        return Intercept(VISIBLE_DROPOUT, noise, BF16 if self.bf16 else {})
+        return Intercept(VISIBLE_DROPOUT, noise, BF16 if bf16 else {})
 
 
 class _TorchOptimizer:

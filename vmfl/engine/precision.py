@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from vmfl.engine.intercept import Call, Rule
 from vmfl.utils.nested import map_tensors
@@ -29,6 +29,18 @@ _KEPT = F.batch_norm, F.group_norm, F.instance_norm, F.local_response_norm, F.av
 def _lowered(function: Call, call: Call, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = map_tensors(lambda t: t.bfloat16() if t.is_floating_point() else t, (args, kwargs))
     return call(function, *args, **kwargs)
+
+
+def accept_bf16(module: nn.Module) -> nn.Module:
+    """Its recurrent layers would refuse bf16 inputs before `BF16` can lower their weights to match."""
+    for child in module.modules():
+        if isinstance(child, nn.RNNBase):
+            vars(child)["check_input"] = partial(_check_as_float, child.check_input)
+    return module
+
+
+def _check_as_float(check: Call, x: Tensor, sizes: Any) -> None:
+    check(x.float() if x.dtype == torch.bfloat16 else x, sizes)
 
 
 def _kept(function: Call, call: Call, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -21,6 +21,7 @@ from vmfl.engine.model import Model, Tensors, Weights
 from vmfl.engine.optimizers import Optimizer
 from vmfl.engine.path import CACHE_BYTES, FastPath
 from vmfl.engine.plain import PlainLoop
+from vmfl.engine.precision import accept_bf16
 from vmfl.engine.step import Forward, Step
 from vmfl.engine.survey import survey
 from vmfl.engine.updates import LaneResults, TrainedChunk, Updates, dense_changes
@@ -175,14 +176,15 @@ class Trainer:
 
     def _plain_loop(self, make_module: MakeModule) -> PlainLoop:
         bare = self.bare
-        return PlainLoop(make_module(), bare.step.loss.copy(), bare.properties, bare.feed, bare.step.forward.bf16)
+        module = accept_bf16(make_module()) if bare.step.forward.bf16 else make_module()
+        return PlainLoop(module, bare.step.loss.copy(), bare.properties, bare.feed)
 
     def _train_plain(self, request: Request, starts: Tensors, chunk: Lanes) -> TrainedChunk:
-        results = []
+        step, batch_size, results = self.bare.step, self.bare.extent.batch_size, []
         for i, group in enumerate(chunk.group.tolist()):
             loop, lane = self.run_loop(request.modules[group]), chunk.take(np.array([i]))
             start = {name: tensor[group] for name, tensor in starts.items()}
-            results.append(loop.train(start, lane, self.bare.step.optimizer, self.bare.extent.batch_size, seeded=True))
+            results.append(loop.train(start, lane, step.optimizer, batch_size, step.forward.bf16, seeded=True))
         changes = {name: torch.stack([result.change[name] for result in results]) for name in starts}
         return TrainedChunk(
             Updates(dense_changes(changes, self.model.params), self.model.params, chunk.group),
