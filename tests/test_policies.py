@@ -212,6 +212,25 @@ def test_fedbalancer_deadline_and_threshold_control():
     assert policy.deadlines(state, view, cohort).tolist() == approx([4 + 0.95 * (8 - 4)])  # of epochs of 2, 3, 4 and 60
 
 
+def test_fedbalancer_keeps_its_first_deadline_with_a_step_of_zero():
+    policy, view = POLICIES["fedbalancer"](deadline_step=0), make_view([[6]] * 2, 2, speeds=[3, 1], epochs=2)
+    cohort, samples = cohort_of([0, 1]), Samples(torch.arange(12) // 6, real([1] * 12))
+    state = policy.observe(policy.init(view), view, feedback(view, cohort, [1, 1], deadline=20, sample_losses=samples))
+    assert policy.deadlines(state, view, cohort).tolist() == approx(
+        [2.5 * (2 + 6) / 2]
+    )  # two epochs and a forward pass
+
+
+@pytest.mark.parametrize(("late_reports", "rewards", "threshold"), [(False, [6, 6, 6], 3), (True, [6, 2, 6], 1.5)])
+def test_fedbalancer_hears_a_late_client_only_if_asked(late_reports, rewards, threshold):
+    """The first client completes, the second is late, and the third drops out before the deadline."""
+    policy, view = POLICIES["fedbalancer"](late_reports=late_reports), make_view([[2]] * 3, 3, speeds=[1, 0.1, 1])
+    samples = Samples(torch.arange(6) // 2, real([3, 3, 1, 1, 9, 9]))
+    heard = feedback(view, cohort_of([0, 1, 2]), [3, NAN, NAN], deadline=10, sample_losses=samples)
+    state = policy.observe(policy.init(view) | {"threshold_ratio": real([0.5])}, view, heard)
+    assert state["reward"][:, 0].tolist() == approx(rewards) and state["threshold"].tolist() == approx([threshold])
+
+
 def test_fedbalancer_simple():
     policy = POLICIES["fedbalancer-simple"](keep_easy=0)
     view = make_view([[10, 10], [20, 5], [30, 30], [40, 40], [50, 50]], 5, costs=[1, 4], round=25)

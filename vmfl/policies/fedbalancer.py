@@ -1,4 +1,7 @@
-"""FedBalancer (Shin et al., 2022), after its authors' code, with a threshold and a deadline for each task."""
+"""FedBalancer (Shin et al., 2022), with a threshold and a deadline for each task.
+
+docs/methods.md lists the departures from its authors' code.
+"""
 
 from __future__ import annotations
 
@@ -28,6 +31,7 @@ class FedBalancer(Explorer):
     deadline_step: float = Field(0.05, ge=0, le=1)
     hard_share: float = Field(1, ge=0, le=1)
     min_finish: float = Field(0.5, ge=0, le=1)  # the share of a task's cohort that its deadline must leave time for
+    late_reports: bool = False  # a client that misses the deadline still reports its losses
 
     def probes(self, round: int) -> Collection[Probe]:
         return ["sample_losses"]
@@ -54,6 +58,8 @@ class FedBalancer(Explorer):
 
     def deadlines(self, state: State, view: View, cohort: Cohort) -> Tensor:
         """[tasks]: between the times at which clients finish most densely with one epoch, and with all."""
+        if self.deadline_step == 0:  # this switches the deadline's control off altogether
+            return state["first_deadline"]
         sample_time, transfer, epochs = _timing(view, cohort)
         sizes = cohort.of(state["trained"]).nanmean(1)
         epoch = sample_time * torch.where(sizes.isnan(), cohort.of(view.sizes), sizes)
@@ -95,8 +101,10 @@ class FedBalancer(Explorer):
         def per_client(values: Tensor) -> Tensor:
             return tools.sums_by(member, values, len(sizes))
 
+        reported = done | (feedback.duration > feedback.deadline) if self.late_reports else done
         hard = losses >= state["threshold"][cohort.tasks][member]
-        state = self.rewarded(state, view, feedback, (per_client(hard) * per_client(hard * losses.square())).sqrt())
+        reward = (per_client(hard) * per_client(hard * losses.square())).sqrt()
+        state = self.rewarded(state, view, feedback, reward, reported)
         size = (feedback.samples / _timing(view, cohort)[2]).float()
         trained = torch.cat([cohort.of(state["trained"])[:, 1:], size[:, None]], 1)
 
@@ -110,17 +118,17 @@ class FedBalancer(Explorer):
         ratio = (state["threshold_ratio"] + direction * self.threshold_step).clamp(0, 1)
 
         places = _places(member, losses)
-        lowest = torch.where(done, per_client(losses * (places == 0)), torch.inf)
+        lowest = torch.where(reported, per_client(losses * (places == 0)), torch.inf)
         low = torch.full_like(score, torch.inf).scatter_reduce(0, cohort.tasks, lowest, "amin")
         nearness = (1 - (places - 0.8 * (sizes[member] - 1).double()).abs()).clamp_min(0)  # the 80th percentile
-        high = task_means(view, cohort.tasks, per_client(losses * nearness), done)
+        high = task_means(view, cohort.tasks, per_client(losses * nearness), reported)
         return state | {
             "trained": tools.put(state["trained"], cohort, trained, done[:, None]),
             "history": history,
             "recorded": recorded,
             "threshold_ratio": ratio,
             "deadline_ratio": (state["deadline_ratio"] - direction * self.deadline_step).clamp(0, 1),
-            "threshold": torch.where(heard, low.lerp(high, ratio) * (ratio > 0), state["threshold"]),
+            "threshold": torch.where(low.isfinite(), low.lerp(high, ratio) * (ratio > 0), state["threshold"]),
         }
 
 

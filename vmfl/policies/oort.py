@@ -1,4 +1,7 @@
-"""Oort (Lai et al., 2021), after its authors' code, with a state and an equal quota for each task."""
+"""Oort (Lai et al., 2021), with a state and an equal quota for each task.
+
+The rule is that of its authors' code, but five defaults are not: docs/methods.md lists the departures.
+"""
 
 from __future__ import annotations
 
@@ -75,11 +78,11 @@ class Explorer(Policy):
         order = [(view.round + task) % len(quotas) for task in range(len(quotas))]
         return tools.fill(view, tools.task_by_task(view, order, choose), key)
 
-    def rewarded(self, state: State, view: View, feedback: Feedback, reward: Tensor) -> State:
-        """Record the rewards. A client that did not complete gets the mean of those on its task that did."""
+    def rewarded(self, state: State, view: View, feedback: Feedback, reward: Tensor, reported: Tensor) -> State:
+        """Record the rewards of those that `reported` one. The others get their task's mean over completed clients."""
         cohort, done = feedback.cohort, feedback.completed
         mean = task_means(view, cohort.tasks, reward, done)[cohort.tasks]
-        reward = torch.where(done, reward, mean)
+        reward = torch.where(reported, reward, mean)
         return state | {
             "reward": tools.put(state["reward"], cohort, reward, ~reward.isnan()),
             "duration": tools.put(state["duration"], cohort, feedback.duration, done),
@@ -135,7 +138,8 @@ class Oort(Explorer):
                 change >= 5 * before, (percentile - self.pacer_step).clamp_min(self.pacer_step), percentile
             )
             percentile = torch.where(change <= 0.1 * before, (percentile + self.pacer_step).clamp_max(100), lowered)
-        return self.rewarded(state, view, feedback, reward) | {"history": history, "percentile": percentile}
+        state = self.rewarded(state, view, feedback, reward, feedback.completed)
+        return state | {"history": history, "percentile": percentile}
 
 
 def _drawn(pool: Tensor, weights: Tensor, count: int, key: Key) -> Tensor:
