@@ -178,7 +178,10 @@ class Experiment:
             if result.status == "diverged":
                 log.error(f"{result.folder} diverged in round {result.summary['round']}: try a lower learning rate")
         if self.signal is not None and any(result.status in ("stopped", "pending", "running") for result in results):
-            raise Stopped(self.signal, f"Stopped and saved. Continue with `vmfl resume {folder}`")
+            outcome = "Stopped and saved"
+            if cut_short := sum(result.status == "running" for result in results):  # their worker died first
+                outcome = f"Stopped, but {cut_short} run(s) could not save and will go back to their last checkpoint"
+            raise Stopped(self.signal, f"{outcome}. Continue with `vmfl resume {folder}`")
 
     @contextmanager
     def _signals(self) -> Iterator[None]:
