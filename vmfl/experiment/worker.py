@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from typing import Any
 
 from vmfl.utils.errors import VmflError, brief
 
@@ -77,7 +78,7 @@ async def _serve(scheduler: str, scratch: str) -> None:
     from distributed import Worker
 
     logging.getLogger("distributed").setLevel(logging.ERROR)
-    addresses = {"host": LOOPBACK, "dashboard_address": f"{LOOPBACK}:0"}
+    addresses: dict[str, Any] = {"host": LOOPBACK, "dashboard_address": f"{LOOPBACK}:0"}
     async with Worker(scheduler, nthreads=1, memory_limit=0, local_directory=scratch, **addresses) as worker:
         await worker.finished()
 
