@@ -14,7 +14,7 @@ from vmfl.reports.groups import compare
 from vmfl.reports.page import page
 from vmfl.reports.runs import find_runs
 from vmfl.reports.scores import Reading, summarise
-from vmfl.reports.tables import Table, csv, latex, lay_out, markdown, print_table, remarks
+from vmfl.reports.tables import TextTable, csv, latex, lay_out, markdown, print_table, remarks
 from vmfl.utils.errors import VmflError
 
 __all__ = ["Report", "report"]
@@ -27,7 +27,7 @@ class Report:
     folder: Path
     table: pd.DataFrame = field(repr=False)  # a row for each group of runs and metric, as in table.csv
     notes: list[str]  # the runs that are left out or unfinished
-    layout: list[Table] = field(repr=False)
+    layout: list[TextTable] = field(repr=False)
 
     def show(self, console: Console) -> None:
         """Print the main tables, the notes and where the rest is."""

@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
 
 from vmfl.reports.groups import Group, by_setting, text
-from vmfl.reports.runs import Run, reading
+from vmfl.reports.runs import SavedRun, reading
 from vmfl.reports.scores import FPC, headline, interval, kind, scale, title
 
 STYLE: dict[Any, Any] = {
@@ -48,7 +48,7 @@ class Panel(Protocol):
     def __call__(self, axes: Axes) -> None: ...
 
 
-class Plan(NamedTuple):
+class FigureOutline(NamedTuple):
     title: str
     caption: str
     panels: list[tuple[str, Panel]]  # each with its heading
@@ -76,7 +76,7 @@ def styles(labels: Iterable[str]) -> dict[str, dict[str, Any]]:
 
 
 def curves(axes: Axes, groups: list[Group], looks: dict[str, Any], metric: str, by: str, at: int | None) -> None:
-    def points(run: Run) -> pd.DataFrame:
+    def points(run: SavedRun) -> pd.DataFrame:
         values = run.metrics.assign(round=run.metrics.index).loc[:at].reindex(columns=[by, metric])
         return values[np.isfinite(values[metric])] * [1, scale(metric)]
 
@@ -154,7 +154,7 @@ def partition(axes: Axes, counts: np.ndarray, task: str, classes: list[Any] | No
 
 def partition_panels(groups: list[Group]) -> list[tuple[str, Panel]]:
     """A panel for each different partition among the groups' first seeds."""
-    found: dict[tuple[str, bytes], tuple[list[Group], Run, Panel]] = {}
+    found: dict[tuple[str, bytes], tuple[list[Group], SavedRun, Panel]] = {}
     for group in groups:
         for run in [run for run in group.runs if (run.folder / "partition.npz").exists()][:1]:
             with reading(run.folder / "partition.npz") as path, np.load(path) as arrays:
@@ -169,7 +169,7 @@ def partition_panels(groups: list[Group]) -> list[tuple[str, Panel]]:
     return panels
 
 
-def plans(groups: list[Group], numbers: pd.DataFrame, at: int | None) -> Iterator[Plan]:
+def outlines(groups: list[Group], numbers: pd.DataFrame, at: int | None) -> Iterator[FigureOutline]:
     looks, blocks, lead = styles(group.method for group in groups), by_setting(groups), headline(numbers)
     logged = {
         setting: {name: None for g in block for run in g.runs for name in run.metrics.dropna(axis=1, how="all")}
@@ -191,7 +191,7 @@ def plans(groups: list[Group], numbers: pd.DataFrame, at: int | None) -> Iterato
                 for metric in metrics
                 if metric in logged[setting]
             ]
-            yield Plan(f"{family} by {title(by)}", caption, panels, 2 if len(metrics) == 2 else 3)
+            yield FigureOutline(f"{family} by {title(by)}", caption, panels, 2 if len(metrics) == 2 else 3)
 
     if lead and len(groups) > 1:
         panels = [
@@ -199,7 +199,7 @@ def plans(groups: list[Group], numbers: pd.DataFrame, at: int | None) -> Iterato
             for setting, block in blocks.items()
             if lead[0] in logged[setting]
         ]
-        yield Plan(f"{kind(lead[0]).capitalize()} against fairness", bands, panels)
+        yield FigureOutline(f"{kind(lead[0]).capitalize()} against fairness", bands, panels)
 
     for key in dict.fromkeys(key for group in groups for key in group.keys):
         lines: dict[str, list[Group]] = {}
@@ -209,9 +209,11 @@ def plans(groups: list[Group], numbers: pd.DataFrame, at: int | None) -> Iterato
             lines.setdefault(group.describe(other for other in group.keys if other != key), []).append(group)
         if any(len(line) > 1 for line in lines.values()) and numbers["counted"].any():
             draw = partial(swept, lines=lines, key=key, numbers=numbers)
-            yield Plan(f"Against {text(key)}", bands, [("", partial(draw, metric=m)) for m in [*lead[:1], "fpc_mean"]])
+            yield FigureOutline(
+                f"Against {text(key)}", bands, [("", partial(draw, metric=m)) for m in [*lead[:1], "fpc_mean"]]
+            )
 
-    yield Plan(
+    yield FigureOutline(
         "Partitions", "Training samples by class, for the first 100 clients at most.", partition_panels(groups), 2
     )
 
@@ -249,14 +251,14 @@ def compose(panels: list[tuple[str, Panel]], columns: int) -> Figure:
 def pictures(groups: list[Group], numbers: pd.DataFrame, at: int | None) -> list[Picture]:
     drawn: dict[str, Picture] = {}
     with mpl.rc_context(STYLE):
-        for plan in plans(groups, numbers, at):
-            for start in range(0, len(plan.panels), ROWS * plan.columns):
-                figure = compose(plan.panels[start : start + ROWS * plan.columns], plan.columns)
+        for outline in outlines(groups, numbers, at):
+            for start in range(0, len(outline.panels), ROWS * outline.columns):
+                figure = compose(outline.panels[start : start + ROWS * outline.columns], outline.columns)
                 png, pdf = BytesIO(), BytesIO()
                 figure.savefig(png, format="png", dpi=200)
                 figure.set_layout_engine("none")  # the PDF keeps the PNG's layout
                 figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
-                stem = re.sub(r"[^a-z0-9]+", "-", plan.title.lower())[:80]
+                stem = re.sub(r"[^a-z0-9]+", "-", outline.title.lower())[:80]
                 name = next(n for n in (stem, *(f"{stem}-{i + 2}" for i in range(len(drawn)))) if n not in drawn)
-                drawn[name] = Picture(name, plan.title, plan.caption, png.getvalue(), pdf.getvalue())
+                drawn[name] = Picture(name, outline.title, outline.caption, png.getvalue(), pdf.getvalue())
     return list(drawn.values())

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vmfl.config.schema import SEEDED_HASH, flattened
-from vmfl.reports.runs import Run
+from vmfl.reports.runs import SavedRun
 from vmfl.utils.errors import VmflError, unknown
 
 DATA_KEYS = ["data", "test_data", "label_column", "client_column", "image_size", "loss", "targets"]
@@ -21,8 +21,8 @@ METHOD_KEYS = ("variant", "policy", "server")
 @dataclass(eq=False)
 class Group:
     config: dict[str, Any]  # by dotted key
-    runs: list[Run]  # one for each seed
-    repeats: list[Run]  # further copies of those seeds
+    runs: list[SavedRun]  # one for each seed
+    repeats: list[SavedRun]  # further copies of those seeds
     keys: list[str] = field(default_factory=list)  # those that tell it from the other groups
     method: str = ""
     setting: str = ""
@@ -40,7 +40,7 @@ class Group:
             if key in self.config
         )
 
-    def counted(self, at: int | None) -> list[Run]:
+    def counted(self, at: int | None) -> list[SavedRun]:
         return [run for run in self.runs if not run.omission(at)]
 
 
@@ -51,7 +51,7 @@ def text(value: object) -> str:
     return f"{value:.12g}" if isinstance(value, float) else "".join(c if c.isprintable() else " " for c in str(value))
 
 
-def gather(runs: list[Run]) -> list[Group]:
+def gather(runs: list[SavedRun]) -> list[Group]:
     """A group for each configuration. Of several runs with one seed, it keeps the one that got furthest."""
     groups: list[Group] = []
     configs = [
@@ -73,7 +73,7 @@ def gather(runs: list[Run]) -> list[Group]:
     return groups
 
 
-def versions(runs: list[Run], configs: list[dict[str, Any]]) -> list[dict[str, str]]:
+def versions(runs: list[SavedRun], configs: list[dict[str, Any]]) -> list[dict[str, str]]:
     """For each run, the hashes of whatever data or code differs between runs that give it the same name."""
 
     def source(name: str, config: dict[str, Any]) -> str:
@@ -159,7 +159,7 @@ def order(group: Group) -> list[tuple[bool, Any]]:
     return [(False, value) if isinstance(value, int | float) else (True, text(value)) for value in values]
 
 
-def compare(runs: list[Run], baseline: str | None) -> list[Group]:
+def compare(runs: list[SavedRun], baseline: str | None) -> list[Group]:
     """The named groups of `runs`, setting by setting, each linked to the baseline of its setting."""
     groups = gather(runs)
     for group in groups:

@@ -4,7 +4,7 @@ from base64 import b64encode
 from html import escape
 
 from vmfl.reports.figures import Picture
-from vmfl.reports.tables import Cell, Table
+from vmfl.reports.tables import Cell, TextTable
 
 HEAD = """<!doctype html>
 <html lang="en">
@@ -33,7 +33,7 @@ def row(cells: list[Cell]) -> str:
     return "<tr>" + "".join(f"<td>{word}</td>" for word in words) + "</tr>"
 
 
-def table_section(table: Table) -> str:
+def table_section(table: TextTable) -> str:
     lines = ["<thead><tr>", *(f"<th>{escape(name)}</th>" for name in table.header), "</tr></thead>"]
     for setting, rows in table.blocks.items():
         heading = f'<tr><th colspan="{len(table.header)}">{escape(setting)}</th></tr>' if setting else ""
@@ -46,7 +46,7 @@ def picture_section(picture: Picture) -> str:
     return f'<h2>{title}</h2><img alt="{title}" src="{source}"><p>{escape(picture.caption)}</p>'
 
 
-def page(tables: list[Table], notes: list[str], pictures: list[Picture]) -> str:
+def page(tables: list[TextTable], notes: list[str], pictures: list[Picture]) -> str:
     parts = [HEAD]
     if notes:
         parts += ["<ul>", *(f"<li>{escape(note)}</li>" for note in notes), "</ul>"]

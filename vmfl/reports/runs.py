@@ -17,7 +17,7 @@ from vmfl.utils.errors import VmflError, brief
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
+class SavedRun:
     folder: Path
     seed: int
     status: str
@@ -53,7 +53,7 @@ def read_metrics(path: Path) -> pd.DataFrame:
     return metrics.rename(columns=lambda name: name[1:] if cell(name[1:]) == name else name)
 
 
-def read_run(folder: Path) -> Run:
+def read_run(folder: Path) -> SavedRun:
     summary = RunFolder(folder).summary()
     with reading(folder / "summary.json"):
         status = summary["status"]
@@ -61,10 +61,10 @@ def read_run(folder: Path) -> Run:
         config = yaml.safe_load(path.read_bytes())
         seed, tasks = config["seed"], list(config["tasks"])
     with reading(folder / "metrics.csv") as path:
-        return Run(folder, seed, status, tasks, config, summary, read_metrics(path))
+        return SavedRun(folder, seed, status, tasks, config, summary, read_metrics(path))
 
 
-def find_runs(folders: Sequence[Path]) -> list[Run]:
+def find_runs(folders: Sequence[Path]) -> list[SavedRun]:
     """Every run in or under `folders`, once each."""
     found: dict[Path, Path] = {}
     for folder in folders:

@@ -8,7 +8,7 @@ import pandas as pd
 from scipy.special import stdtrit
 
 from vmfl.reports.groups import Group, by_setting, text
-from vmfl.reports.runs import Run
+from vmfl.reports.runs import SavedRun
 from vmfl.reports.uniform import uniform_scores
 from vmfl.utils.errors import VmflError
 
@@ -66,7 +66,7 @@ def interval(values: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame({"mean": values.mean(), "ci95": half, "n": count})
 
 
-def read(run: Run, reading: Reading) -> dict[str, float]:
+def read(run: SavedRun, reading: Reading) -> dict[str, float]:
     """One run's figures. Evaluations are averaged over the last rounds, and cumulative metrics read at the end."""
     end = reading.at or run.rounds
     history = run.metrics.loc[:end].dropna(axis=1, how="all")

@@ -28,7 +28,7 @@ class Cell(NamedTuple):
     bold: bool = False
 
 
-class Table(NamedTuple):
+class TextTable(NamedTuple):
     title: str
     caption: str
     header: list[str]
@@ -64,13 +64,13 @@ def entry(row: Any, paired: bool) -> Cell:
     return Cell(words + "†" * (row.mark == "overlaps"), row.mark == "best")
 
 
-def lay_out(groups: list[Group], numbers: pd.DataFrame, reading: Reading) -> list[Table]:
+def lay_out(groups: list[Group], numbers: pd.DataFrame, reading: Reading) -> list[TextTable]:
     rows: dict[tuple[str, str], dict[str, Any]] = {}
     for row in numbers.itertuples():
         rows.setdefault((row.setting, row.method), {})[row.metric] = row
     known = list(numbers["metric"].unique())
 
-    def table(name: str, caption: str, metrics: list[str], paired: bool = False, detail: bool = False) -> Table:
+    def table(name: str, caption: str, metrics: list[str], paired: bool = False, detail: bool = False) -> TextTable:
         metrics = [metric for metric in metrics if metric in known]
         blocks: dict[str, list[list[Cell]]] = {}
         for group in groups:
@@ -79,7 +79,7 @@ def lay_out(groups: list[Group], numbers: pd.DataFrame, reading: Reading) -> lis
                 cells = [entry(own[metric], paired) if metric in own else Cell("n/a") for metric in metrics]
                 runs = next(iter(own.values())).runs
                 blocks.setdefault(group.setting, []).append([Cell(group.method), Cell(runs), *cells])
-        return Table(name, caption, ["method", "runs", *map(title, metrics)], blocks, detail)
+        return TextTable(name, caption, ["method", "runs", *map(title, metrics)], blocks, detail)
 
     ends = sorted({reading.at or group.config["rounds"] for group in groups})
     when = f"at round {ends[0]}" if len(ends) == 1 else "at each run's last round"
@@ -129,7 +129,7 @@ def remarks(groups: list[Group], at: int | None) -> list[str]:
     return [text(line) for line in lines]
 
 
-def print_table(table: Table, console: Console) -> None:
+def print_table(table: TextTable, console: Console) -> None:
     """Print in as many slices of columns as the console's width calls for. A star goes with bold, for plain logs."""
     rows = [row for block in table.blocks.values() for row in block]
     widths = np.max([[cell_len(c.text) + c.bold + 2 for c in row] for row in [*rows, map(Cell, table.header)]], axis=0)
@@ -153,7 +153,7 @@ def print_table(table: Table, console: Console) -> None:
         console.print(Text(table.caption.replace("Bold:", "*:"), "dim"))
 
 
-def markdown(tables: list[Table], notes: list[str]) -> str:
+def markdown(tables: list[TextTable], notes: list[str]) -> str:
     def escape(words: str) -> str:
         return re.sub(r"[\\`*_\[\]<>|$&~#]", r"\\\g<0>", words)
 
@@ -170,7 +170,7 @@ def markdown(tables: list[Table], notes: list[str]) -> str:
     return "\n".join([*lines, *(f"- {escape(note)}" for note in notes), ""])
 
 
-def latex(tables: list[Table]) -> str:
+def latex(tables: list[TextTable]) -> str:
     def line(cells: list[Cell]) -> str:
         words = [(c.text.translate(LATEX), c.bold) for c in cells]
         return " & ".join(rf"\textbf{{\boldmath {word}}}" if bold else word for word, bold in words) + r" \\"

@@ -7,7 +7,7 @@ from vmfl import fpc
 from vmfl.config.schema import cohort_size
 from vmfl.policies.protocol import View
 from vmfl.policies.tools import deal
-from vmfl.reports.runs import Run, reading
+from vmfl.reports.runs import SavedRun, reading
 from vmfl.utils.keys import Key
 from vmfl.utils.lazy import torch
 
@@ -28,7 +28,7 @@ def uniform_counts(eligible: np.ndarray, cohort: int, rounds: int, seed: int) ->
     return counts
 
 
-def uniform_score(run: Run, rounds: int) -> dict[str, float]:
+def uniform_score(run: SavedRun, rounds: int) -> dict[str, float]:
     """FPC and coverage after `rounds` of uniform selection among the run's own clients."""
     with reading(run.folder / "clients.csv") as path:
         types = {"client": int, "task": "category", "samples": float, "speed": float, "cost": float}
@@ -44,7 +44,7 @@ def uniform_score(run: Run, rounds: int) -> dict[str, float]:
     return scores | {"uniform_coverage": float(counts.any(1).mean())}
 
 
-def uniform_scores(runs: list[Run], at: int | None) -> dict[int, dict[str, float]]:
+def uniform_scores(runs: list[SavedRun], at: int | None) -> dict[int, dict[str, float]]:
     """Scores by seed for a group's runs: all of them if they are small, and at least one that has its clients.csv."""
     runs = [run for run in runs if (run.folder / "clients.csv").exists()]
     affordable = runs and runs[: max(1, CLIENT_BUDGET // runs[0].config["clients"])]
