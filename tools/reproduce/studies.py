@@ -16,7 +16,7 @@ from vmfl.data import sources
 from vmfl.models import fedavgm_cnn
 from vmfl.output.results import Result
 from vmfl.reports import report
-from vmfl.reports.runs import Run, find_runs
+from vmfl.reports.runs import SavedRun, find_runs
 from vmfl.reports.scores import Reading, read
 
 FAIRNESS = ("cifar10/client_mean", "gtsrb/client_mean", "accuracy", "fpc_inter", "fpc_intra", "fpc_mean", "sim_time")
@@ -75,7 +75,7 @@ def keep(preset: str, folder: Path, results: Path) -> None:
                 shutil.copy(Path(drawn, f"{figure}.png"), results / f"{preset}-{figure}.png")
 
 
-def _rows(study: Study, run: Run) -> Iterator[dict[str, Any]]:
+def _rows(study: Study, run: SavedRun) -> Iterator[dict[str, Any]]:
     if reason := run.omission(None):
         raise SystemExit(f"{run.folder} does not count: {reason}")
     config = dict(flattened(run.config), variant=run.summary["variant"])
@@ -89,7 +89,7 @@ def _rows(study: Study, run: Run) -> Iterator[dict[str, Any]]:
 
 
 @torch.no_grad()
-def _with_fresh_statistics(run: Run) -> float:
+def _with_fresh_statistics(run: SavedRun) -> float:
     """The final model's test accuracy, once BatchNorm's statistics are taken anew from 2,000 training images."""
     (task,) = run.tasks
     arrays = sources.load(run.config["tasks"][task]["data"])
