@@ -14,6 +14,8 @@ from vmfl.config.schema import CHOICES, MOST_RUNS, Config, plain, validated
 from vmfl.utils.choices import OBJECT, Settings
 from vmfl.utils.errors import VmflError
 
+_NAME_BYTES = 100  # file systems limit a name's bytes, and one letter can take four
+
 
 class Sweep(Settings):
     variants: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
@@ -83,12 +85,19 @@ def expand(settings: Mapping[str, Any], overrides: Overrides) -> list[Entry]:
         except VmflError as error:
             raise VmflError(f"{error} (in the run with {', '.join(words)})" if words else str(error)) from None
         for config in configs:
-            slug = re.sub(r"[^\w.=-]+", "_", "-".join(re.sub(r"=.*[/\\]", "=", word) for word in words))[:100]
-            name = "-".join(filter(None, [f"{len(entries):0{len(str(count - 1))}}", slug, f"seed={config.seed}"]))
+            number = f"{len(entries):0{len(str(count - 1))}}"
+            name = "-".join(filter(None, [number, _for_folder_name(words), f"seed={config.seed}"]))
             entries.append(Entry(name, config, variant, labels))
     if unused:
         raise VmflError(f"{min(unused)} is not a setting of any choice in the grid")
     return entries
+
+
+def _for_folder_name(words: Sequence[str]) -> str:
+    """The words as a short part of a folder's name. Of a path, only the file's name is kept."""
+    joined = "-".join(re.sub(r"=.*[/\\]", "=", word) for word in words)
+    safe = re.sub(r"[^\w.=-]+", "_", joined)
+    return safe.encode()[:_NAME_BYTES].decode(errors="ignore")  # which drops a letter that was cut in two
 
 
 def _has_setting(config: Config, key: str) -> bool:
