@@ -7,17 +7,21 @@ from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
-from vmfl.output.results import Result
+from vmfl.output.results import HOLD_OUT, TEST, Result, training_warnings, untrained_tasks
 
 _LINES = 10  # when piped; and one more after each minute of silence
+_PIPED_WIDTH = 200  # a log file has no edge, so a run need not be folded over several lines
+_DROPPED, _UNTRAINED = "non-finite\nupdates", "never\ntrained"  # headings of a sweep's table
 
 
 class Display:
     def __init__(self, quiet: bool) -> None:
         self.console = Console(quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        if not (self.console.is_terminal or self.console.is_jupyter):
+            self.console.width = _PIPED_WIDTH
         self._bar: Progress | None = None
 
     def say(self, *lines: str) -> None:
@@ -28,7 +32,9 @@ class Display:
     def tracking(self, done: Mapping[Path, int], total: int) -> Iterator[None]:
         """`done` has each run's rounds so far, and `total` counts the rounds of all of them."""
         self._done, self._total, self._count = dict(done), total, sum(done.values())
-        self._figures: dict[str, dict[Path, float]] = {"accuracy": {}, "fpc_mean": {}}
+        self._results = {folder: Result(folder) for folder in done}
+        labels = f"{TEST} accuracy", f"{HOLD_OUT} accuracy", "FPC"
+        self._figures: dict[str, dict[Path, float]] = {label: {} for label in labels}  # each run's latest
         self._began = self._shown = time.monotonic()
         self._first = self._count
         if not self.console.is_terminal or self.console.quiet:
@@ -41,12 +47,15 @@ class Display:
             yield
 
     def update(self, folder: Path, row: Mapping[str, float]) -> None:
+        if self.console.quiet:
+            return
         before, now = self._count, time.monotonic()
         self._count += int(row["round"]) - self._done[folder]
         self._done[folder] = int(row["round"])
-        for name, latest in self._figures.items():
-            if name in row:
-                latest[folder] = row[name]
+        if "accuracy" in row:
+            self._figures[f"{self._results[folder].scored_on} accuracy"][folder] = row["accuracy"]
+        if "fpc_mean" in row:
+            self._figures["FPC"][folder] = row["fpc_mean"]
         if self._bar and now > self._shown + 0.1:
             self._bar.update(self._task, completed=self._count, description=self._status())
         elif not self._bar and (
@@ -59,8 +68,7 @@ class Display:
         self._shown = now
 
     def _status(self) -> str:
-        labels = {"accuracy": "accuracy", "fpc_mean": "FPC"}
-        return "  ".join(f"{labels[name]} {sum(v.values()) / len(v):.3f}" for name, v in self._figures.items() if v)
+        return "  ".join(f"{label} {sum(v.values()) / len(v):.3f}" for label, v in self._figures.items() if v)
 
     def summarize(self, result: Result) -> None:
         summary = result.summary
@@ -70,31 +78,48 @@ class Display:
         self.say("", f"{summary['status'].capitalize()} after {final['round']} rounds, in {final['seconds']:.1f} s.")
         for task in summary["tasks"]:
             figures = {name.partition("/")[2]: value for name, value in final.items() if name.partition("/")[0] == task}
-            shown = [
-                f"{name} {value:.4g}"
-                for name, value in sorted(figures.items())
-                if name not in ("", "slots", "train_loss")
-            ]
-            if shown:
-                self.say(f"  {task}: {', '.join(shown)}")
+            for data, scores in _by_data(figures, result.scored_on).items():
+                where = "the test split" if data == TEST else "the clients' hold-outs"
+                self.say(f"  {task}, on {where}: {', '.join(f'{name} {value:.4g}' for name, value in scores.items())}")
         if "accuracy" in final:
-            self.say(f"  mean accuracy {final['accuracy']:.4f}")
+            self.say(f"  mean {result.scored_on} accuracy {final['accuracy']:.4f}")
         self.say(
             f"  FPC inter {final['fpc_inter']:.3f}, intra {final['fpc_intra']:.3f}, mean {final['fpc_mean']:.3f}"
             f"; {final['coverage']:.1%} of the clients selected",
             f"  simulated time {final['sim_time']:.6g}",
         )
-        if summary.get("diverged_updates"):
-            self.say(f"  {summary['diverged_updates']} update(s) were not finite and were left out")
+        self.say(*(f"  {warning}" for warning in training_warnings(summary)))
 
     def tabulate(self, results: Sequence[Result]) -> None:
-        table = Table("run", "status", "accuracy", "FPC", "simulated time", box=None)
-        table.columns[0].overflow = "fold"
-        for result in results:
-            summary = result.summary
-            final = summary.get("final", {})
-            figures = (
-                "" if final.get(name) is None else f"{final[name]:.4g}" for name in ("accuracy", "fpc_mean", "sim_time")
-            )
-            table.add_row(Text(result.folder.name), summary["status"], *figures)
+        """A line for each run of a sweep. A column that no run fills is left out."""
+        rows = [_sweep_row(result) for result in results]
+        accuracies = f"{TEST} accuracy", f"{HOLD_OUT} accuracy"
+        order = "run", "status", *accuracies, "FPC", "simulated time", _DROPPED, _UNTRAINED
+        names = [name for name in order if any(row.get(name) for row in rows)]
+        table = Table(*(Column(name, overflow="fold") for name in names), box=None)
+        for row in rows:
+            table.add_row(*(Text(row.get(name, "")) for name in names))
         self.console.print("", table, soft_wrap=False)
+
+
+def _by_data(figures: Mapping[str, float], scored_on: str) -> dict[str, dict[str, float]]:
+    """A task's scores, by the data that they come from. A run with hold-outs ends with `test_` scores as well."""
+    scores: dict[str, dict[str, float]] = {}
+    for name, value in sorted(figures.items()):
+        if scored_on == HOLD_OUT and name.startswith("test_") and name.removeprefix("test_") in figures:
+            scores.setdefault(TEST, {})[name.removeprefix("test_")] = value
+        elif name not in ("", "slots", "train_loss"):
+            scores.setdefault(scored_on, {})[name] = value
+    return scores
+
+
+def _sweep_row(result: Result) -> dict[str, str]:
+    summary = result.summary
+    final = summary.get("final", {})
+    figures = {"FPC": final.get("fpc_mean"), "simulated time": final.get("sim_time")}
+    if "accuracy" in final:
+        figures[f"{result.scored_on} accuracy"] = final["accuracy"]
+    row = {"run": result.folder.name, "status": summary["status"], _UNTRAINED: ", ".join(untrained_tasks(summary))}
+    if dropped := summary.get("diverged_updates"):
+        row[_DROPPED] = f"{dropped:,}"
+    return row | {name: f"{value:.4g}" for name, value in figures.items() if value is not None}

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import yaml
 
 from vmfl.output.folder import RunFolder, write_whole
 from vmfl.output.text import cell, csv_bytes
@@ -15,12 +19,48 @@ if TYPE_CHECKING:
     from pandas import DataFrame
     from torch import Tensor
 
+TEST, HOLD_OUT = "test", "hold-out"  # the data that a score can come from
+_TEXT_COLUMNS = ("task", "name", "run", "variant", "untrained", "error")  # even if they hold "007" or "nan"
+_FAST_YAML = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # a sweep has a file to read for each of its runs
+
+
+def scored_on(config: Mapping[str, Any]) -> str:
+    """The data that `accuracy`, `<task>/loss` and a task's other metrics come from, under this saved configuration."""
+    return HOLD_OUT if config["eval"]["holdout"] else TEST
+
+
+def untrained_tasks(summary: Mapping[str, Any]) -> list[str]:
+    """The tasks for which no update has arrived, in a run that has played at least one round."""
+    return summary.get("untrained", []) if summary.get("round") else []
+
+
+def training_warnings(summary: Mapping[str, Any]) -> list[str]:
+    """What went wrong in a run's training that its status does not show."""
+    dropped = summary.get("diverged_updates")
+    warnings = [dropped_updates(dropped)] if dropped else []
+    return warnings + [f"{task} never trained" for task in untrained_tasks(summary)]
+
+
+def dropped_updates(count: int) -> str:
+    return f"{count:,} non-finite {'update' if count == 1 else 'updates'} dropped"
+
+
+def original_text(stored: str) -> str:
+    """A CSV cell without the apostrophe that `cell` put before it for the sake of spreadsheets."""
+    return stored[1:] if cell(stored[1:]) == stored else stored
+
 
 def _table(path: Path) -> DataFrame:
+    """One of vmfl's CSV files, with every name as the user gave it."""
     import pandas as pd
 
-    texts = dict.fromkeys(("task", "name", "run", "variant"), str)
-    return pd.read_csv(path, dtype=texts, keep_default_na=False, na_values=["", "nan"])
+    empty = {name: [""] if name in _TEXT_COLUMNS else ["", "nan"] for name in pd.read_csv(path, nrows=0)}
+    table = pd.read_csv(path, dtype=dict.fromkeys(_TEXT_COLUMNS, str), keep_default_na=False, na_values=empty)
+    for name in table.select_dtypes(exclude=["number", "bool"]):
+        texts = [value for value in table[name].unique() if isinstance(value, str)]
+        if protected := {text: original_text(text) for text in texts if original_text(text) != text}:
+            table[name] = table[name].mask(table[name].isin(protected), table[name].map(protected))
+    return table.rename(columns=original_text)
 
 
 @dataclass(frozen=True)
@@ -39,6 +79,11 @@ class Result:
     @property
     def final(self) -> dict[str, float]:
         return self.summary.get("final", {})
+
+    @cached_property
+    def scored_on(self) -> str:
+        """Where its accuracy and loss come from: "test" for the test split, "hold-out" for the clients' hold-outs."""
+        return scored_on(yaml.load((self.folder / "config.yaml").read_bytes(), _FAST_YAML))
 
     @property
     def metrics(self) -> DataFrame:
@@ -72,10 +117,16 @@ class SweepResult:
         for run, seed in zip(self.runs, seeds, strict=True):
             summary = run.summary
             variant = {} if summary.get("variant") is None else {"variant": summary["variant"]}
-            outcome = {"seed": seed, "status": summary.get("status"), **summary.get("final", {})}
-            rows.append(
-                {"run": run.folder.name, **variant, **summary.get("grid", {}), **outcome, "error": summary.get("error")}
-            )
+            outcome = {
+                "seed": seed,
+                "status": summary.get("status"),
+                "diverged_updates": summary.get("diverged_updates"),
+                "untrained": ", ".join(untrained_tasks(summary)),
+                "scored_on": run.scored_on if summary.get("mode") == "train" and summary.get("final") else None,
+                **summary.get("final", {}),
+                "error": summary.get("error"),
+            }
+            rows.append({"run": run.folder.name, **variant, **summary.get("grid", {}), **outcome})
         columns = [*dict.fromkeys(name for row in rows for name in row if name != "error"), "error"]
         lines = [columns, *([row.get(name) for name in columns] for row in rows)]
         safe = ([cell(item) if isinstance(item, str) else item for item in line] for line in lines)
