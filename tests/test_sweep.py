@@ -155,7 +155,7 @@ def test_one_runs_trouble_does_not_stop_the_others(sweep, train):
     result = sweep({"tasks.a.model": "mlp"}, variants=variants)
     table = result.results
     assert table["status"].tolist() == ["failed", "diverged", "finished"]
-    assert "ZeroDivisionError" in table["error"][0] and table["round"][0] == 2 and table["variant"][0] == "'=error"
+    assert "ZeroDivisionError" in table["error"][0] and table["round"][0] == 2 and table["variant"][0] == "=error"
     assert_same_run(result.runs[2], train({"tasks.a.model": "mlp"}), atol=1e-5)
 
 
