@@ -11,10 +11,11 @@ from rich.text import Text
 from vmfl.reports.figures import pictures
 from vmfl.reports.folder import write
 from vmfl.reports.groups import compare
+from vmfl.reports.notes import MISSING_LETTERS, notes_on
 from vmfl.reports.page import page
 from vmfl.reports.runs import find_runs
 from vmfl.reports.scores import Reading, summarise
-from vmfl.reports.tables import TextTable, csv, latex, lay_out, markdown, print_table, remarks
+from vmfl.reports.tables import TextTable, csv, latex, lay_out, markdown, print_table
 from vmfl.utils.errors import VmflError
 
 __all__ = ["Report", "report"]
@@ -26,7 +27,7 @@ NOTES_SHOWN = 10
 class Report:
     folder: Path
     table: pd.DataFrame = field(repr=False)  # a row for each group of runs and metric, as in table.csv
-    notes: list[str]  # the runs that are left out or unfinished
+    notes: list[str]  # on runs that are left out, unfinished or badly trained, and rows that are not comparable
     layout: list[TextTable] = field(repr=False)
 
     def show(self, console: Console) -> None:
@@ -72,7 +73,9 @@ def report(
     numbers = summarise(groups, reading)
     if target is not None and numbers["counted"].any() and "accuracy" not in numbers["metric"].array:
         raise VmflError("these runs have no accuracy to compare with a target")
-    tables, notes, drawn = lay_out(groups, numbers, reading), remarks(groups, at), pictures(groups, numbers, at)
+    tables, notes, drawn = lay_out(groups, numbers, reading), notes_on(groups, at), pictures(groups, numbers, at)
+    if any(picture.lacks_letters for picture in drawn):
+        notes.append(MISSING_LETTERS)
     texts = {
         "report.html": page(tables, notes, drawn),
         "table.md": markdown(tables, notes),

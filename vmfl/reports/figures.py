@@ -1,24 +1,24 @@
 """The figures, as PNG and PDF, sized for a paper's page."""
 
 import re
+import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
 from io import BytesIO
-from textwrap import fill
+from textwrap import fill, wrap
 from typing import Any, NamedTuple, Protocol
 
 import matplotlib as mpl
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.cm import ScalarMappable
-from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
 
 from vmfl.reports.groups import Group, by_setting, text
+from vmfl.reports.panels import SYMBOLS, curves, partition, swept, trade_off
 from vmfl.reports.runs import SavedRun, reading
-from vmfl.reports.scores import FPC, headline, interval, kind, scale, title
+from vmfl.reports.scores import FPC, data_of, headline, kind, title
 
 STYLE: dict[Any, Any] = {
     "font.size": 8,
@@ -40,8 +40,9 @@ STYLE: dict[Any, Any] = {
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#882255", "#999933"]
 MARKERS = "osD^vPX<>*"
 DASHES = ["-", "--", "-."]
+MISSING_LETTER = r"Glyph \d+ .*missing from"  # Matplotlib's warning
+METHODS_NAMED = 4  # methods whose diverged runs a panel's heading lists
 ROWS = 4  # of panels in one figure; more go on to another
-OMITTED = "run left out of the mean"
 
 
 class Panel(Protocol):
@@ -49,6 +50,9 @@ class Panel(Protocol):
 
 
 class FigureOutline(NamedTuple):
+    """What one figure is to show."""
+
+    name: str  # from which its files are named
     title: str
     caption: str
     panels: list[tuple[str, Panel]]  # each with its heading
@@ -61,6 +65,7 @@ class Picture(NamedTuple):
     caption: str
     png: bytes
     pdf: bytes
+    lacks_letters: bool  # whether a name has letters that the font does not
 
 
 def styles(labels: Iterable[str]) -> dict[str, dict[str, Any]]:
@@ -73,83 +78,6 @@ def styles(labels: Iterable[str]) -> dict[str, dict[str, Any]]:
         }
         for index, label in enumerate(dict.fromkeys(labels))
     }
-
-
-def curves(axes: Axes, groups: list[Group], looks: dict[str, Any], metric: str, by: str, at: int | None) -> None:
-    def points(run: SavedRun) -> pd.DataFrame:
-        values = run.metrics.assign(round=run.metrics.index).loc[:at].reindex(columns=[by, metric])
-        return values[np.isfinite(values[metric])] * [1, scale(metric)]
-
-    for group in groups:
-        seeds = [points(run) for run in group.counted(at)]
-        if any(len(seed) for seed in seeds):
-            x = pd.DataFrame([seed[by] for seed in seeds]).dropna(axis=1).mean()
-            y = interval(pd.DataFrame([seed[metric] for seed in seeds])[x.index])
-            look = looks[group.method]
-            axes.plot(x, y["mean"], markevery=slice(None, None, -max(1, len(x) // 5)), **look)
-            axes.fill_between(x, y["mean"] - y["ci95"], y["mean"] + y["ci95"], color=look["color"], alpha=0.15, lw=0)
-    if axes.lines and kind(metric) == "loss":
-        axes.set_ylim(axes.get_ylim())  # so that a diverging run does not flatten the others
-    for group in groups:
-        for line in (points(run) for run in group.runs if run.omission(at)):
-            if len(line):
-                look = looks[group.method] | {"linestyle": ":", "linewidth": 0.8}
-                axes.plot([], [], ":x", color="0.4", linewidth=0.8, label=OMITTED)
-                axes.plot(line[by], line[metric], markevery=[-1], **look | {"marker": "x"})
-    axes.set(xlabel=title(by), ylabel=title(metric))
-    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], integer=by == "round"))
-    if axes.get_xlim()[1] >= 1e4:
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-
-
-def estimates(numbers: pd.DataFrame, groups: list[Group], metric: str) -> np.ndarray:
-    """Means and half-widths, [2, groups]."""
-    rows = numbers[numbers["metric"] == metric].set_index(["setting", "method"])[["mean", "ci95"]]
-    return rows.reindex([(group.setting, group.method) for group in groups]).to_numpy(float).T * scale(metric)
-
-
-def trade_off(axes: Axes, groups: list[Group], looks: dict[str, Any], metric: str, numbers: pd.DataFrame) -> None:
-    for group in groups:
-        (x, across), (y, up) = estimates(numbers, [group], "fpc_mean"), estimates(numbers, [group], metric)
-        if np.isfinite(y).all():
-            axes.errorbar(x, y, up, across, color=looks[group.method]["color"], linewidth=0.8)
-            axes.plot(x, y, **looks[group.method] | {"linestyle": "none", "markersize": 5})
-    axes.set(xlabel=title("fpc_mean"), ylabel=title(metric))
-
-
-def swept(axes: Axes, lines: dict[str, list[Group]], key: str, metric: str, numbers: pd.DataFrame) -> None:
-    for look, groups in zip(styles(lines).values(), lines.values(), strict=True):
-        x, (y, half) = [group.config[key] for group in groups], estimates(numbers, groups, metric)
-        axes.errorbar(x, y, half, color=look["color"], linestyle="none", linewidth=0.8, capsize=2)
-        axes.plot(x, y, **look)
-    values = sorted({group.config[key] for groups in lines.values() for group in groups})
-    positive = [value for value in values if value > 0]
-    wide = values[0] >= 0 and positive[-1] >= 50 * positive[0]
-    if wide and values[0] == 0:
-        axes.set_xscale("symlog", linthresh=positive[0])
-    elif wide:
-        axes.set_xscale("log")
-    if wide or len(values) <= 5:
-        ticks = values[:: -(-len(values) // 8)]
-        axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks], rotation=45 * (len(ticks) > 5))
-        axes.xaxis.set_minor_locator(NullLocator())
-    axes.set(xlabel=text(key), ylabel=title(metric))
-
-
-def partition(axes: Axes, counts: np.ndarray, task: str, classes: list[Any] | None) -> None:
-    """Stack the `counts` [clients, classes] of each client."""
-    clients, size = counts.shape
-    colours = mpl.colormaps["tab10"](range(size)) if size <= 10 else mpl.colormaps["turbo"](np.linspace(0, 1, size))
-    heights = np.vstack([counts, counts[-1]]).T
-    axes.stackplot(np.arange(clients + 1) - 0.5, heights, colors=colours, step="post", linewidth=0)
-    axes.set(xlabel="client", ylabel=f"{text(task)} samples", xlim=(-0.5, clients - 0.5))
-    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
-    axes.grid(False)
-    if size > 1:
-        key = ScalarMappable(Normalize(-0.5, size - 0.5), ListedColormap(colours))
-        bar = axes.figure.colorbar(key, ax=axes, label="class", ticks=MaxNLocator(integer=True))
-        if size <= 12:
-            bar.set_ticks(range(size), labels=[text(name)[:16] for name in classes or range(size)])
 
 
 def partition_panels(groups: list[Group]) -> list[tuple[str, Panel]]:
@@ -169,37 +97,65 @@ def partition_panels(groups: list[Group]) -> list[tuple[str, Panel]]:
     return panels
 
 
+def heading(setting: str, groups: list[Group]) -> str:
+    """A panel's setting, and below it the methods that lost runs, so that none is missing without a word."""
+    lines = []
+    for group in groups:
+        if statuses := Counter(run.status for run in group.lost):
+            counts = ", ".join(f"{count} of {len(group.runs)} {status}" for status, count in sorted(statuses.items()))
+            lines.append(f"{group.method}: {counts}")
+    if len(lines) > METHODS_NAMED + 1:
+        lines[METHODS_NAMED:] = [f"and runs of {len(lines) - METHODS_NAMED} more methods"]
+    return "\n".join(filter(None, [setting, *lines]))
+
+
+def logged_metrics(groups: list[Group]) -> list[str]:
+    """The metrics that have values. The loss of a diverged run is among them even if it was never finite."""
+    names: list[str] = []
+    for run in (run for group in groups for run in group.runs):
+        names += list(run.metrics.dropna(axis=1, how="all").columns)
+        if run.status == "diverged":
+            names += [name for name in run.metrics.columns if kind(name) == "loss"]
+    return list(dict.fromkeys(names))
+
+
+def titled(subject: str, metrics: list[str], groups: list[Group]) -> str:
+    """A figure's title with the data that its scores come from, as in 'Test accuracy by round'."""
+    data = data_of(metrics[0], groups) if metrics else ""
+    return f"{data} {subject}".strip().capitalize()
+
+
 def outlines(groups: list[Group], numbers: pd.DataFrame, at: int | None) -> Iterator[FigureOutline]:
     looks, blocks, lead = styles(group.method for group in groups), by_setting(groups), headline(numbers)
-    logged = {
-        setting: {name: None for g in block for run in g.runs for name in run.metrics.dropna(axis=1, how="all")}
-        for setting, block in blocks.items()
-    }
+    logged = {setting: logged_metrics(block) for setting, block in blocks.items()}
+    headings = {setting: heading(setting, block) for setting, block in blocks.items()}
     names = list(dict.fromkeys(name for metrics in logged.values() for name in metrics))
     accuracies = [name for name in names if kind(name) == "accuracy"]
     families = {
-        "Accuracy": accuracies if len(accuracies) > 2 else accuracies[:1],
-        "Loss": [name for name in names if kind(name) == "loss"],
-        "Fairness": FPC,
+        "accuracy": accuracies if len(accuracies) > 2 else accuracies[:1],
+        "loss": [name for name in names if kind(name) == "loss"],
+        "fairness": FPC,
     }
     bands = "Mean and Student-t 95% interval over seeds."
     for family, metrics in families.items():
         for by, caption in {"round": bands, "sim_time": f"{bands} Each round is placed at its mean time."}.items():
             panels: list[tuple[str, Panel]] = [
-                (setting, partial(curves, groups=block, looks=looks, metric=metric, by=by, at=at))
+                (headings[setting], partial(curves, groups=block, looks=looks, metric=metric, by=by, at=at))
                 for setting, block in blocks.items()
                 for metric in metrics
                 if metric in logged[setting]
             ]
-            yield FigureOutline(f"{family} by {title(by)}", caption, panels, 2 if len(metrics) == 2 else 3)
+            name = f"{family} by {title(by)}"
+            yield FigureOutline(name, titled(name, metrics, groups), caption, panels, 2 if len(metrics) == 2 else 3)
 
     if lead and len(groups) > 1:
         panels = [
-            (setting, partial(trade_off, groups=block, looks=looks, metric=lead[0], numbers=numbers))
+            (headings[setting], partial(trade_off, groups=block, looks=looks, metric=lead[0], numbers=numbers))
             for setting, block in blocks.items()
-            if lead[0] in logged[setting]
+            if lead[0] in logged[setting] or any(group.lost for group in block)
         ]
-        yield FigureOutline(f"{kind(lead[0]).capitalize()} against fairness", bands, panels)
+        name = f"{kind(lead[0])} against fairness"
+        yield FigureOutline(name, titled(name, lead, groups), bands, panels)
 
     for key in dict.fromkeys(key for group in groups for key in group.keys):
         lines: dict[str, list[Group]] = {}
@@ -208,31 +164,34 @@ def outlines(groups: list[Group], numbers: pd.DataFrame, at: int | None) -> Iter
         ):
             lines.setdefault(group.describe(other for other in group.keys if other != key), []).append(group)
         if any(len(line) > 1 for line in lines.values()) and numbers["counted"].any():
-            draw = partial(swept, lines=lines, key=key, numbers=numbers)
-            yield FigureOutline(
-                f"Against {text(key)}", bands, [("", partial(draw, metric=m)) for m in [*lead[:1], "fpc_mean"]]
-            )
+            draw = partial(swept, lines=lines, looks=styles(lines), key=key, numbers=numbers)
+            panels = [("", partial(draw, metric=metric)) for metric in [*lead[:1], "fpc_mean"]]
+            yield FigureOutline(f"against {text(key)}", f"Against {text(key)}", bands, panels)
 
-    yield FigureOutline(
-        "Partitions", "Training samples by class, for the first 100 clients at most.", partition_panels(groups), 2
-    )
+    caption = "Training samples by class, for the first 100 clients at most."
+    yield FigureOutline("partitions", "Partitions", caption, partition_panels(groups), 2)
 
 
 def compose(panels: list[tuple[str, Panel]], columns: int) -> Figure:
     """The panels in a grid, with one legend below."""
     columns = min(columns, len(panels))
     rows = -(-len(panels) // columns)
-    width, height = (3.5 if columns == 1 else 7), (2.0 if columns == 3 else 2.3) * rows
+    width = 3.5 if columns == 1 else 7
+    headings = [
+        [part for line in words.splitlines() for part in wrap(line, int(13 * width / columns))] for words, _ in panels
+    ]
+    extra_lines = max(1, *map(len, headings)) - 1
+    height = ((2.0 if columns == 3 else 2.3) + 0.13 * extra_lines) * rows
     figure = Figure((width, height), layout="constrained")
     entries: dict[str, Any] = {}
-    for index, (heading, draw) in enumerate(panels):
+    for index, (_, draw) in enumerate(panels):
         draw(axes := figure.add_subplot(rows, columns, index + 1))
-        axes.set_title(fill(heading, int(13 * width / columns)))
+        axes.set_title("\n".join(headings[index]))
         for handle, label in zip(*axes.get_legend_handles_labels(), strict=True):
             if label.strip():
                 entries.setdefault(label, handle)
     if entries:
-        keys = sorted(entries, key=lambda label: label == OMITTED)
+        keys = sorted(entries, key=lambda label: label in SYMBOLS)
         labels = [fill(label.strip(), int(14 * width)) for label in keys]
         across = max(1, int(15 * width) // (max(map(len, labels)) + 8))
         lines = -(-len(labels) // across)
@@ -248,17 +207,28 @@ def compose(panels: list[tuple[str, Panel]], columns: int) -> Figure:
     return figure
 
 
+def render(panels: list[tuple[str, Panel]], columns: int) -> tuple[bytes, bytes, bool]:
+    """A figure's PNG and PDF, and whether the font lacked a letter. Matplotlib would warn of each letter each time."""
+    png, pdf = BytesIO(), BytesIO()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", MISSING_LETTER)
+        figure = compose(panels, columns)
+        figure.savefig(png, format="png", dpi=200)
+        figure.set_layout_engine("none")  # the PDF keeps the PNG's layout
+        figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+    others = [warning for warning in caught if not re.match(MISSING_LETTER, str(warning.message))]
+    for warning in others:
+        warnings.showwarning(warning.message, warning.category, warning.filename, warning.lineno)
+    return png.getvalue(), pdf.getvalue(), len(others) < len(caught)
+
+
 def pictures(groups: list[Group], numbers: pd.DataFrame, at: int | None) -> list[Picture]:
     drawn: dict[str, Picture] = {}
     with mpl.rc_context(STYLE):
         for outline in outlines(groups, numbers, at):
             for start in range(0, len(outline.panels), ROWS * outline.columns):
-                figure = compose(outline.panels[start : start + ROWS * outline.columns], outline.columns)
-                png, pdf = BytesIO(), BytesIO()
-                figure.savefig(png, format="png", dpi=200)
-                figure.set_layout_engine("none")  # the PDF keeps the PNG's layout
-                figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
-                stem = re.sub(r"[^a-z0-9]+", "-", outline.title.lower())[:80]
+                rendered = render(outline.panels[start : start + ROWS * outline.columns], outline.columns)
+                stem = re.sub(r"[^a-z0-9]+", "-", outline.name.lower())[:80]
                 name = next(n for n in (stem, *(f"{stem}-{i + 2}" for i in range(len(drawn)))) if n not in drawn)
-                drawn[name] = Picture(name, outline.title, outline.caption, png.getvalue(), pdf.getvalue())
+                drawn[name] = Picture(name, outline.title, outline.caption, *rendered)
     return list(drawn.values())

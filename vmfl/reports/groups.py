@@ -4,6 +4,7 @@ A group's name has two parts. Its *method* is what is compared, and its *setting
 figure panels all work among the groups of one setting.
 """
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
@@ -11,11 +12,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vmfl.config.schema import SEEDED_HASH, flattened
+from vmfl.reports import batchnorm
 from vmfl.reports.runs import SavedRun
+from vmfl.utils.choices import OBJECT
 from vmfl.utils.errors import VmflError, unknown
 
 DATA_KEYS = ["data", "test_data", "label_column", "client_column", "image_size", "loss", "targets"]
 METHOD_KEYS = ("variant", "policy", "server")
+SCORED_ON = "scored_on"  # a key beside the settings: scores on different data are never ranked or subtracted
 
 
 @dataclass(eq=False)
@@ -31,6 +35,15 @@ class Group:
     @property
     def label(self) -> str:
         return ", ".join(filter(None, (self.method, self.setting)))
+
+    @property
+    def scored_on(self) -> str:
+        return self.runs[0].scored_on
+
+    @property
+    def lost(self) -> list[SavedRun]:
+        """The runs that diverged or failed."""
+        return [run for run in self.runs if run.lost]
 
     def describe(self, keys: Iterable[str]) -> str:
         bare = ("variant", "policy")
@@ -51,15 +64,33 @@ def text(value: object) -> str:
     return f"{value:.12g}" if isinstance(value, float) else "".join(c if c.isprintable() else " " for c in str(value))
 
 
+def comparable_configs(runs: list[SavedRun]) -> list[dict[str, Any]]:
+    """For each run, all that its results depend on apart from the seed, by dotted key."""
+    configs = []
+    for run, statistics in zip(runs, batchnorm.common_settings(runs), strict=True):
+        config = {key: value for key, value in flattened(run.config) if key not in ("seed", "device")}
+        config |= {"mode": run.summary.get("mode"), "tasks": "+".join(map(str, run.tasks))}
+        config["eval.batchnorm"] = statistics
+        for key, label in run.summary.get("grid", {}).items():
+            if re.search(rf"{OBJECT}.* \d+$", str(label)):  # a grid numbers the Python objects that share a name
+                config[key] = label
+        configs.append(config)
+    return [config | changed for config, changed in zip(configs, versions(runs, configs), strict=True)]
+
+
+def belongs(run: SavedRun, config: dict[str, Any], group: Group) -> bool:
+    """Whether the run is a seed of the group. Two variants may differ inside a Python object, which no file shows."""
+    if group.config != config:
+        return False
+    variants = {one.summary.get("variant") for one in (run, *group.runs)} - {None}
+    return len(variants) < 2 or not any(OBJECT in str(value) for value in config.values())
+
+
 def gather(runs: list[SavedRun]) -> list[Group]:
     """A group for each configuration. Of several runs with one seed, it keeps the one that got furthest."""
     groups: list[Group] = []
-    configs = [
-        dict(flattened(run.config), mode=run.summary.get("mode"), tasks="+".join(map(str, run.tasks))) for run in runs
-    ]
-    for run, config, changed in zip(runs, configs, versions(runs, configs), strict=True):
-        config = {key: value for key, value in config.items() if key not in ("seed", "device")} | changed
-        group = next((group for group in groups if group.config == config), None)
+    for run, config in zip(runs, comparable_configs(runs), strict=True):
+        group = next((group for group in groups if belongs(run, config, group)), None)
         if group is None:
             groups.append(group := Group(config, [], []))
         group.runs.append(run)
@@ -77,7 +108,7 @@ def versions(runs: list[SavedRun], configs: list[dict[str, Any]]) -> list[dict[s
     """For each run, the hashes of whatever data or code differs between runs that give it the same name."""
 
     def source(name: str, config: dict[str, Any]) -> str:
-        task, _, part = name.rpartition("/")
+        task, part = name.split("/", 1) if "/" in name else ("", name)
         keys = {"data": DATA_KEYS, "server": ["server"], "weights": ["init"]}.get(part, [part, f"metrics.{part}"])
         shared = "speeds.path" if name == "devices" else part
         return repr([name, config.get(shared), *(config.get(f"tasks.{task}.{key}") for key in keys)])
@@ -88,9 +119,10 @@ def versions(runs: list[SavedRun], configs: list[dict[str, Any]]) -> list[dict[s
     for own, config in zip(hashes, configs, strict=True):
         for name in names.keys() & own:
             found.setdefault(source(name, config), {})[own[name]] = None
-    return [  # a run that has not started has no hashes, and joins the first version
+    # A run that has not started has no hashes, and joins the first version. An older run may lack just this hash.
+    return [
         {
-            name: own.get(name, next(iter(seen)))[:6]
+            name: own[name][:6] if name in own else "unknown" if own else next(iter(seen))[:6]
             for name in names
             if len(seen := found.get(source(name, config), {})) > 1
         }
@@ -113,7 +145,7 @@ def name(groups: list[Group], axis: str | None) -> None:
     """Split each group's keys into method and setting, for a comparison along the key `axis` (None: along all)."""
 
     def is_setting(key: str) -> bool:
-        if key in ("tasks", "mode") and key != axis:
+        if key == SCORED_ON or (key in ("tasks", "mode") and key != axis):
             return True
         if axis is None or f"{key}.".startswith(f"{axis}."):
             return False
@@ -167,6 +199,11 @@ def compare(runs: list[SavedRun], baseline: str | None) -> list[Group]:
             group.keys = ["variant", *differing(group, [g for g in groups if g.config.get("variant") == variant])]
         else:
             group.keys = differing(group, groups)
+    trained = [group for group in groups if group.config["mode"] == "train"]
+    if len({group.scored_on for group in trained}) > 1:
+        for group in trained:
+            group.config[SCORED_ON] = group.scored_on
+            group.keys.append(SCORED_ON)
     groups.sort(key=order)
     varied = (key for key in METHOD_KEYS if len({g.config[key] for g in groups if key in g.keys}) > 1)
     name(groups, next(varied, None))

@@ -12,7 +12,8 @@ import pandas as pd
 import yaml
 
 from vmfl.output.folder import RunFolder
-from vmfl.output.text import cell
+from vmfl.output.results import original_text, scored_on
+from vmfl.reports.settings import completed
 from vmfl.utils.errors import VmflError, brief
 
 
@@ -22,7 +23,7 @@ class SavedRun:
     seed: int
     status: str
     tasks: list[str]
-    config: dict[str, Any]
+    config: dict[str, Any]  # with every setting that vmfl has today
     summary: dict[str, Any]
     metrics: pd.DataFrame  # indexed by round
 
@@ -30,6 +31,15 @@ class SavedRun:
     def rounds(self) -> int:
         """The rounds on record."""
         return int(self.metrics.index[-1]) if len(self.metrics) else 0
+
+    @property
+    def scored_on(self) -> str:
+        return scored_on(self.config)
+
+    @property
+    def lost(self) -> bool:
+        """Whether it broke down. Unlike a stop, that hits the worst seeds, so the mean of the others is too good."""
+        return self.status in ("diverged", "failed")
 
     def omission(self, at: int | None) -> str | None:
         """Why the run is left out of means read at round `at` (None: at the end), or None if it counts."""
@@ -43,14 +53,14 @@ def reading(path: Path) -> Iterator[Path]:
     """Turn whatever is wrong with the content of `path` into one short error."""
     try:
         yield path
-    except (OSError, EOFError, ValueError, LookupError, TypeError, yaml.YAMLError, BadZipFile) as error:
+    except (OSError, EOFError, ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError, BadZipFile) as error:
         raise VmflError(f"cannot read {path}: {brief(error)}") from error
 
 
 def read_metrics(path: Path) -> pd.DataFrame:
     lines = path.read_bytes().rpartition(b"\n")[0] if path.exists() else b""  # a killed run may have torn the last line
     metrics = pd.read_csv(BytesIO(lines or b"round"), dtype=float).astype({"round": int}).set_index("round")
-    return metrics.rename(columns=lambda name: name[1:] if cell(name[1:]) == name else name)
+    return metrics.rename(columns=original_text)
 
 
 def read_run(folder: Path) -> SavedRun:
@@ -58,8 +68,8 @@ def read_run(folder: Path) -> SavedRun:
     with reading(folder / "summary.json"):
         status = summary["status"]
     with reading(folder / "config.yaml") as path:
-        config = yaml.safe_load(path.read_bytes())
-        seed, tasks = config["seed"], list(config["tasks"])
+        saved = yaml.safe_load(path.read_bytes())
+        seed, tasks, config = saved["seed"], list(saved["tasks"]), completed(saved)
     with reading(folder / "metrics.csv") as path:
         return SavedRun(folder, seed, status, tasks, config, summary, read_metrics(path))
 

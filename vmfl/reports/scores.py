@@ -1,12 +1,14 @@
 """From runs to numbers: means and intervals over seeds, the best of each setting, and paired differences."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
+from vmfl.output.results import HOLD_OUT, TEST, untrained_tasks
 from vmfl.reports.groups import Group, by_setting, text
 from vmfl.reports.runs import SavedRun
 from vmfl.reports.uniform import uniform_scores
@@ -26,12 +28,13 @@ TITLES = {
     "sim_time": "simulated time",
     "rounds_to_target": "rounds",
     "time_to_target": "simulated time",
-    "test_accuracy": "test accuracy",
+    "test_accuracy": "accuracy",
     "client_mean": "client mean",
     "client_std": "client spread",
     "client_worst": "worst tenth",
 }
 COLUMNS = ["setting", "method", "runs", "metric", "mean", "ci95", "n", "counted", "mark", "diff", "diff_ci95", "pairs"]
+COLUMNS += ["scored_on", "lost", "diverged_updates", "untrained"]
 
 
 @dataclass(frozen=True)
@@ -53,9 +56,27 @@ def scale(metric: str) -> int:
     return 100 if kind(metric) in (*ACCURACIES, "client_std", "coverage", "uniform_coverage") else 1
 
 
-def title(metric: str) -> str:
+def is_evaluated(metric: str) -> bool:
+    """Whether it is a score of the global model, as opposed to a figure about selection, time or local training."""
+    return metric == "accuracy" or ("/" in metric and kind(metric) not in ("slots", "train_loss"))
+
+
+def data_of(metric: str, groups: Iterable[Group]) -> str:
+    """The data that these groups' values of `metric` come from. It is empty for what is not a score."""
+    if not is_evaluated(metric):
+        return ""
+    if kind(metric) == "test_accuracy":
+        return TEST
+    if kind(metric) in ("client_mean", "client_std", "client_worst"):
+        return HOLD_OUT
+    return " or ".join(sorted({group.scored_on for group in groups}, reverse=True))
+
+
+def title(metric: str, groups: Iterable[Group] = (), with_task: bool = True) -> str:
+    """The heading of a column or an axis that shows `metric` for `groups`, such as 'digits test accuracy (%)'."""
     task, _, name = metric.rpartition("/")
-    return text(f"{task} {TITLES.get(name, name)}".strip()) + (" (%)" if scale(metric) == 100 else "")
+    words = [task if with_task else "", data_of(metric, groups), TITLES.get(name, name)]
+    return text(" ".join(filter(None, words))) + (" (%)" if scale(metric) == 100 else "")
 
 
 def interval(values: pd.DataFrame) -> pd.DataFrame:
@@ -70,7 +91,7 @@ def read(run: SavedRun, reading: Reading) -> dict[str, float]:
     """One run's figures. Evaluations are averaged over the last rounds, and cumulative metrics read at the end."""
     end = reading.at or run.rounds
     history = run.metrics.loc[:end].dropna(axis=1, how="all")
-    evaluated = [c for c in history if c == "accuracy" or ("/" in c and kind(c) not in ("slots", "train_loss"))]
+    evaluated = [name for name in history.columns if is_evaluated(name)]
     window = history.loc[end - reading.last + 1 :, evaluated].dropna(how="all")
     if window.empty and run.summary.get("mode") == "train":
         rounds = run.metrics.filter(regex="/loss$").dropna(how="all").index
@@ -100,10 +121,20 @@ def tally(group: Group, at: int | None) -> str:
     return f"{len(group.counted(at))} of {len(group.runs)} ({reasons})" if omitted else str(len(group.runs))
 
 
+def count_dropped(group: Group, at: int | None) -> int:
+    """The updates that were not finite, over the whole length of the runs that count."""
+    return sum(run.summary.get("diverged_updates", 0) for run in group.counted(at))
+
+
+def count_untrained(group: Group, at: int | None) -> Counter[str]:
+    """For each task, in how many of the runs that count it never trained."""
+    return Counter(task for run in group.counted(at) for task in untrained_tasks(run.summary))
+
+
 def marks(rivals: pd.DataFrame) -> pd.Series:
     """'best' and 'overlaps' among the rows of one setting and metric. A mean that lacks some seeds takes no part."""
     sign = SIGN.get(kind(rivals["metric"].iloc[0]), 0) * (rivals["mean"].nunique(dropna=False) > 1)
-    rivals = rivals[rivals["n"] == rivals["counted"]]
+    rivals = rivals[(rivals["n"] == rivals["counted"]) & (rivals["lost"] == 0)]
     if not sign or rivals.empty:
         return pd.Series("", rivals.index)
     merit, half = sign * rivals["mean"], rivals["ci95"].fillna(0)
@@ -124,7 +155,13 @@ def summarise(groups: list[Group], reading: Reading) -> pd.DataFrame:
             part = part.join(paired.set_axis(["diff", "diff_ci95", "pairs"], axis=1))
         names = {"setting": group.setting, "method": group.method, "runs": tally(group, reading.at)}
         keys = {key: [group.config[key]] * len(part) for key in group.keys}
-        parts.append(part.assign(metric=part.index, counted=len(values), mark="", **names, **keys))
+        caveats = {
+            "scored_on": [data_of(metric, [group]) for metric in part.index],
+            "lost": len(group.lost),
+            "diverged_updates": count_dropped(group, reading.at),
+            "untrained": ", ".join(count_untrained(group, reading.at)),
+        }
+        parts.append(part.assign(metric=part.index, counted=len(values), mark="", **names, **keys | caveats))
     table = pd.concat(parts, ignore_index=True)
     table = table.reindex(columns=list(dict.fromkeys([*COLUMNS, *table])))
     for setting in by_setting(groups):

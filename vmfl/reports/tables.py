@@ -11,9 +11,21 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from vmfl.output.results import HOLD_OUT, dropped_updates
 from vmfl.output.text import cell
 from vmfl.reports.groups import Group, text
-from vmfl.reports.scores import FPC, TO_TARGET, Reading, headline, kind, scale, title
+from vmfl.reports.scores import (
+    FPC,
+    TO_TARGET,
+    Reading,
+    count_dropped,
+    count_untrained,
+    data_of,
+    headline,
+    kind,
+    scale,
+    title,
+)
 
 LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
@@ -51,17 +63,26 @@ def estimate(mean: float, half: float, metric: str, sign: str = "") -> str:
     return (f"{mean:{sign}z{form}}" + (f" ± {half:{form}}" if np.isfinite(half) else "")).replace("-", "\N{MINUS SIGN}")
 
 
-def entry(row: Any, paired: bool) -> Cell:
-    """A mean or a paired difference, with its count if it rests on fewer seeds than the row does."""
+def entry(row: Any, group: Group, paired: bool) -> Cell:
+    """A mean or a paired difference, with its count if some seeds lack the figure, diverged or failed."""
     mean, half, count = (row.diff, row.diff_ci95, row.pairs) if paired else (row.mean, row.ci95, row.n)
     if not count > 0:
         return Cell("not reached" if row.metric in TO_TARGET and not paired else "n/a")
-    words = estimate(mean, half, row.metric, "+" * paired) + f" ({count:.0f} of {row.counted})" * int(
-        count < row.counted
-    )
+    words = estimate(mean, half, row.metric, "+" * paired)
+    if count < (seeds := row.counted + row.lost):
+        words += f" ({count:.0f} of {seeds})"
     if paired:
-        return Cell(words, abs(mean) > half)
+        only_survivors = bool(group.lost or (group.baseline and group.baseline.lost))
+        return Cell(words, abs(mean) > half and not only_survivors)
     return Cell(words + "†" * (row.mark == "overlaps"), row.mark == "best")
+
+
+def warnings(group: Group, at: int | None) -> str:
+    """What went wrong in the training of the runs that count."""
+    dropped, runs = count_dropped(group, at), len(group.counted(at))
+    words = [dropped_updates(dropped)] if dropped else []
+    words += [f"{task} never trained in {count} of {runs}" for task, count in count_untrained(group, at).items()]
+    return text("; ".join(words))
 
 
 def lay_out(groups: list[Group], numbers: pd.DataFrame, reading: Reading) -> list[TextTable]:
@@ -70,16 +91,25 @@ def lay_out(groups: list[Group], numbers: pd.DataFrame, reading: Reading) -> lis
         rows.setdefault((row.setting, row.method), {})[row.metric] = row
     known = list(numbers["metric"].unique())
 
-    def table(name: str, caption: str, metrics: list[str], paired: bool = False, detail: bool = False) -> TextTable:
+    def table(
+        name: str, caption: str, metrics: list[str], paired: bool = False, detail: bool = False, with_task: bool = True
+    ) -> TextTable:
         metrics = [metric for metric in metrics if metric in known]
+        shown = [group for group in groups if group.baseline or not paired]
+        header = ["method", "runs"]
+        for metric in metrics:
+            having = [group for group in groups if metric in rows[group.setting, group.method]]
+            header.append(title(metric, having, with_task))
+        warned = any(data_of(metric, shown) for metric in metrics) and any(warnings(g, reading.at) for g in shown)
         blocks: dict[str, list[list[Cell]]] = {}
-        for group in groups:
-            if group.baseline or not paired:
-                own = rows[group.setting, group.method]
-                cells = [entry(own[metric], paired) if metric in own else Cell("n/a") for metric in metrics]
-                runs = next(iter(own.values())).runs
-                blocks.setdefault(group.setting, []).append([Cell(group.method), Cell(runs), *cells])
-        return TextTable(name, caption, ["method", "runs", *map(title, metrics)], blocks, detail)
+        for group in shown:
+            own = rows[group.setting, group.method]
+            cells = [entry(own[metric], group, paired) if metric in own else Cell("n/a") for metric in metrics]
+            if warned:
+                cells.append(Cell(warnings(group, reading.at)))
+            runs = next(iter(own.values())).runs
+            blocks.setdefault(group.setting, []).append([Cell(group.method), Cell(runs), *cells])
+        return TextTable(name, caption, [*header, "warnings"] if warned else header, blocks, detail)
 
     ends = sorted({reading.at or group.config["rounds"] for group in groups})
     when = f"at round {ends[0]}" if len(ends) == 1 else "at each run's last round"
@@ -88,15 +118,24 @@ def lay_out(groups: list[Group], numbers: pd.DataFrame, reading: Reading) -> lis
         caption += f" Evaluations are averaged over the last {reading.last} rounds."
     if (numbers["mark"] != "").any():
         caption += " Bold: the best of its setting. †: its interval overlaps the best's."
+    any_lost = any(group.lost for group in groups)
+    if any_lost:
+        caption += " A row with diverged or failed runs shows the mean of the others, and is not ranked."
+    if (numbers["scored_on"] == HOLD_OUT).any():
+        caption += " Hold-out: scored on samples that the clients set aside from their own data."
     caption = caption.strip()
     main = [*headline(numbers), *FPC]
     tables = [table(f"Results {when}", caption, main)]
     if baseline := next((group.baseline for group in groups if group.baseline), None):
         about = "Mean ± Student-t 95% interval of the differences, paired by seed. Bold: the interval excludes 0."
+        if any_lost:
+            about += " A difference is never bold if either row has diverged or failed runs."
         tables.append(table(f"Difference from {baseline.method} {when}", about, main, paired=True))
     if reading.target is not None:
         about = "At the first evaluation that reaches it. (n of m): the mean of only the n seeds that did."
-        tables.append(table(f"To reach {100 * reading.target:g}% accuracy", about, TO_TARGET))
+        tables.append(
+            table(f"To reach {100 * reading.target:g}% {data_of('accuracy', groups)} accuracy", about, TO_TARGET)
+        )
     about = "Coverage: the clients ever selected. Uniform: the same clients, drawn evenly and split evenly among tasks."
     others = [
         table("Beside uniform selection", about, ["fpc_mean", "uniform_fpc_mean", "coverage", "uniform_coverage"]),
@@ -109,24 +148,8 @@ def lay_out(groups: list[Group], numbers: pd.DataFrame, reading: Reading) -> lis
     ]
     for task in dict.fromkeys(task for group in groups for task in group.runs[0].tasks):
         own = [metric for metric in known if metric == f"{task}/{kind(metric)}"]
-        others.append(table(f"Task {text(task)} {when}", caption, own, detail=True))
-        others[-1].header[2:] = [title(kind(metric)) for metric in own]
+        others.append(table(f"Task {text(task)} {when}", caption, own, detail=True, with_task=False))
     return tables + [other for other in others if len(other.header) > 2]
-
-
-def remarks(groups: list[Group], at: int | None) -> list[str]:
-    """A line for each run that is not in the means or not finished, and for each setting that lacks the baseline."""
-    lines = []
-    for group in groups:
-        for run in group.runs:
-            if (omission := run.omission(at)) or run.status != "finished":
-                state = (omission or run.status) + f" at round {run.rounds}" * bool(run.rounds)
-                error = f" ({run.summary['error']})" if run.summary.get("error") else ""
-                lines.append(f"{'Left out' if omission else 'Counted'}: {run.folder}, {state}{error}")
-        lines += [f"Left out: {run.folder}, which repeats seed {run.seed} of {group.label}" for run in group.repeats]
-    if paired := {group.setting for group in groups if group.baseline}:
-        lines += [f"No differences for {s}" for s in dict.fromkeys(g.setting for g in groups) if s not in paired]
-    return [text(line) for line in lines]
 
 
 def print_table(table: TextTable, console: Console) -> None:

@@ -1,0 +1,166 @@
+"""The kinds of panel that figures are made of. Each function draws on one pair of axes.
+
+`looks` has the colour, marker and label of each line, by its name.
+"""
+
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import ListedColormap, Normalize
+from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
+
+from vmfl.reports.groups import Group, text
+from vmfl.reports.runs import SavedRun
+from vmfl.reports.scores import interval, kind, scale, title
+
+OMITTED, LOST, SURVIVORS = "run left out of the mean", "diverged or failed here", "mean of the surviving runs only"
+SYMBOLS: dict[str, dict[str, Any]] = {  # what the legend explains after the methods
+    OMITTED: {"linestyle": ":", "linewidth": 0.8, "marker": "."},
+    LOST: {"linestyle": "none", "marker": "x", "markersize": 5, "markeredgewidth": 1.2},
+    SURVIVORS: {"linestyle": "none", "marker": "o", "markersize": 5, "markerfacecolor": "white"},
+}
+STRIP = 0.07  # the share of a panel's height that a row of crosses takes
+
+
+def explain(axes: Axes, symbol: str) -> None:
+    """Put one of the `SYMBOLS` into the legend."""
+    axes.plot([], [], color="0.4", label=symbol, **SYMBOLS[symbol])
+
+
+def mark_lost_runs(axes: Axes, rows: list[tuple[dict[str, Any], dict[float, str]]]) -> None:
+    """Draw crosses in a strip above the data, since a diverged run has no value to be drawn at.
+
+    Each row has a look, and the crosses' places along the x axis, each with the words to put beside it.
+    """
+    rows = [(look, crosses) for look, crosses in rows if crosses]
+    if not rows:
+        return
+    has_values = any(np.isfinite(np.asarray(line.get_ydata(), float)).any() for line in axes.lines)
+    if not has_values:
+        axes.set_yticks([])
+        axes.text(0.5, 0.4, "no finite values", color="0.4", ha="center", transform=axes.transAxes)
+    step, (low, high) = min(STRIP, 0.4 / len(rows)), axes.get_ylim()
+    ticks = [tick for tick in axes.get_yticks() if low <= tick <= high]
+    axes.set_yticks(ticks)  # so that the strip has none
+    axes.set_ylim(low, low + (high - low) / (1 - step * len(rows)))
+    place = axes.get_xaxis_transform()  # x as in the data, and y as a share of the panel's height
+    axes.fill_between([0, 1], 1 - step * len(rows), 1, color="0.95", lw=0, zorder=2.1, transform=axes.transAxes)
+    for index, (look, crosses) in enumerate(rows):
+        height = 1 - step * (index + 0.5)
+        style: dict[str, Any] = SYMBOLS[LOST] | {"color": look["color"], "zorder": 3, "clip_on": False}
+        axes.plot(list(crosses), [height] * len(crosses), transform=place, scaley=False, **style)
+        axes.plot([], [], **look)  # a method is in the legend even if none of its runs survived
+        for x, words in crosses.items():
+            axes.annotate(
+                words, (x, height), (4, 0), place, "offset points", color=look["color"], size=6, va="center_baseline"
+            )
+    explain(axes, LOST)
+
+
+def mark_survivors(axes: Axes, x: Any, y: Any, look: dict[str, Any]) -> None:
+    """Hollow markers, for means that lack diverged or failed runs."""
+    if np.isfinite(y).any():
+        axes.plot(x, y, color=look["color"], **SYMBOLS[SURVIVORS] | {"marker": look["marker"]})
+        explain(axes, SURVIVORS)
+
+
+def curves(axes: Axes, groups: list[Group], looks: dict[str, Any], metric: str, by: str, at: int | None) -> None:
+    def points(run: SavedRun) -> pd.DataFrame:
+        values = run.metrics.assign(round=run.metrics.index).loc[:at].reindex(columns=[by, metric])
+        return values[np.isfinite(values[metric])] * [1, scale(metric)]
+
+    def end(run: SavedRun) -> float:
+        return run.rounds if by == "round" or not run.rounds else run.metrics[by].iloc[-1]
+
+    for group in groups:
+        seeds = [points(run) for run in group.counted(at)]
+        if any(len(seed) for seed in seeds):
+            x = pd.DataFrame([seed[by] for seed in seeds]).dropna(axis=1).mean()
+            y = interval(pd.DataFrame([seed[metric] for seed in seeds])[x.index])
+            look = looks[group.method]
+            axes.plot(x, y["mean"], markevery=slice(None, None, -max(1, len(x) // 5)), **look)
+            axes.fill_between(x, y["mean"] - y["ci95"], y["mean"] + y["ci95"], color=look["color"], alpha=0.15, lw=0)
+    if axes.lines and kind(metric) == "loss":
+        axes.set_ylim(axes.get_ylim())  # so that a diverging run does not flatten the others
+    for group in groups:
+        for line in (points(run) for run in group.runs if run.omission(at)):
+            if len(line):
+                look = looks[group.method]
+                axes.plot(line[by], line[metric], markevery=[-1], color=look["color"], **SYMBOLS[OMITTED])
+                axes.plot([], [], **look)
+                explain(axes, OMITTED)
+    ends = [
+        (looks[group.method], {end(run): "" for run in group.lost if run.rounds <= (at or run.rounds)})
+        for group in groups
+    ]
+    mark_lost_runs(axes, ends)
+    axes.set(xlabel=title(by), ylabel=title(metric, groups))
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], integer=by == "round"))
+    if axes.get_xlim()[1] >= 1e4:
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+
+
+def estimates(numbers: pd.DataFrame, groups: list[Group], metric: str) -> np.ndarray:
+    """Means and half-widths, [2, groups]."""
+    rows = numbers[numbers["metric"] == metric].set_index(["setting", "method"])[["mean", "ci95"]]
+    return rows.reindex([(group.setting, group.method) for group in groups]).to_numpy(float).T * scale(metric)
+
+
+def trade_off(axes: Axes, groups: list[Group], looks: dict[str, Any], metric: str, numbers: pd.DataFrame) -> None:
+    for group in groups:
+        (x, across), (y, up) = estimates(numbers, [group], "fpc_mean"), estimates(numbers, [group], metric)
+        if np.isfinite(y).all():
+            axes.errorbar(x, y, up, across, color=looks[group.method]["color"], linewidth=0.8)
+            axes.plot(x, y, **looks[group.method] | {"linestyle": "none", "markersize": 5})
+            if group.lost:
+                mark_survivors(axes, x, y, looks[group.method])
+    if not axes.lines:
+        axes.set(xticks=[], yticks=[])
+        axes.text(0.5, 0.5, "no run that counts", color="0.4", ha="center", transform=axes.transAxes)
+    axes.set(xlabel=title("fpc_mean"), ylabel=title(metric, groups))
+
+
+def swept(
+    axes: Axes, lines: dict[str, list[Group]], looks: dict[str, Any], key: str, metric: str, numbers: pd.DataFrame
+) -> None:
+    crosses = []
+    for name, groups in lines.items():
+        look = looks[name]
+        x, (y, half) = [group.config[key] for group in groups], estimates(numbers, groups, metric)
+        axes.errorbar(x, y, half, color=look["color"], linestyle="none", linewidth=0.8, capsize=2)
+        axes.plot(x, y, **look)
+        mark_survivors(axes, x, np.where([bool(group.lost) for group in groups], y, np.nan), look)
+        crosses.append((look, {g.config[key]: f"{len(g.lost)}/{len(g.runs)}" for g in groups if g.lost}))
+    values = sorted({group.config[key] for groups in lines.values() for group in groups})
+    positive = [value for value in values if value > 0]
+    wide = values[0] >= 0 and positive[-1] >= 50 * positive[0]
+    if wide and values[0] == 0:
+        axes.set_xscale("symlog", linthresh=positive[0])
+    elif wide:
+        axes.set_xscale("log")
+    if wide or len(values) <= 5:
+        ticks = values[:: -(-len(values) // 8)]
+        axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks], rotation=45 * (len(ticks) > 5))
+        axes.xaxis.set_minor_locator(NullLocator())
+    mark_lost_runs(axes, crosses)
+    axes.set(xlabel=text(key), ylabel=title(metric, [group for groups in lines.values() for group in groups]))
+
+
+def partition(axes: Axes, counts: np.ndarray, task: str, classes: list[Any] | None) -> None:
+    """Stack the `counts` [clients, classes] of each client."""
+    clients, size = counts.shape
+    colours = mpl.colormaps["tab10"](range(size)) if size <= 10 else mpl.colormaps["turbo"](np.linspace(0, 1, size))
+    heights = np.vstack([counts, counts[-1]]).T
+    axes.stackplot(np.arange(clients + 1) - 0.5, heights, colors=colours, step="post", linewidth=0)
+    axes.set(xlabel="client", ylabel=f"{text(task)} samples", xlim=(-0.5, clients - 0.5))
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
+    axes.grid(False)
+    if size > 1:
+        key = ScalarMappable(Normalize(-0.5, size - 0.5), ListedColormap(colours))
+        bar = axes.figure.colorbar(key, ax=axes, label="class", ticks=MaxNLocator(integer=True))
+        if size <= 12:
+            bar.set_ticks(range(size), labels=[text(name)[:16] for name in classes or range(size)])
