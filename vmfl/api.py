@@ -12,8 +12,8 @@ from vmfl.config import loading
 from vmfl.config.grid import Entry, expand, sweeping
 from vmfl.config.loading import Overrides, Source
 from vmfl.config.schema import CHOICES, Config, flattened, may_change
-from vmfl.experiment.launch import SWEEP_FILE, Experiment, Folder
-from vmfl.output.folder import RunFolder, locked, new_folder, refuse_if_used
+from vmfl.experiment.launch import Experiment, Folder
+from vmfl.output.folder import SWEEP_FILE, RunFolder, is_unused, locked, new_folder, refuse_if_used, sweep_in
 from vmfl.output.results import Result, SweepResult
 from vmfl.utils.choices import OBJECT
 from vmfl.utils.errors import VmflError
@@ -77,18 +77,21 @@ def resume(
     `overrides` may choose another device, point to files that have moved, and give again what were Python objects.
     """
     folder, overrides = Path(folder), dict(overrides or {}) | ({} if rounds is None else {"rounds": rounds})
-    is_sweep = (folder / SWEEP_FILE).is_file()
-    if not is_sweep and not (folder / "config.yaml").is_file():
-        raise VmflError(f"{folder} is not the folder of a run or a sweep")
+    saved = sweep_in(folder)
+    is_sweep = saved is not None
+    if saved:
+        mode, runs = saved["mode"], saved["runs"]
+        for name in runs:
+            if not is_unused(folder / name):
+                _refuse_unless_a_run(folder / name)
+    else:
+        _refuse_unless_a_run(folder)
+        if not (folder / "config.yaml").is_file():
+            raise VmflError(f"{folder / 'config.yaml'} is missing, and the run cannot go on without it")
+        mode, runs = RunFolder(folder).summary()["mode"], {"": {"variant": None, "grid": {}}}
     with ExitStack() as held:
         if is_sweep:
             held.enter_context(locked(folder))
-            saved = loading.parse((folder / SWEEP_FILE).read_bytes(), folder / SWEEP_FILE)
-            if not isinstance(saved, dict) or not saved.keys() >= {"mode", "runs"}:
-                raise VmflError(f"{folder / SWEEP_FILE} is damaged")
-            mode, runs = saved["mode"], saved["runs"]
-        else:
-            mode, runs = RunFolder(folder).summary().get("mode", "train"), {"": {"variant": None, "grid": {}}}
         paths = {name: folder / name / "config.yaml" for name in runs}
         settings = {name: loading.read(path if path.exists() else runs[name]["config"]) for name, path in paths.items()}
         changes = _changes(settings, {name: run["grid"] for name, run in runs.items()}, overrides)
@@ -99,6 +102,16 @@ def resume(
         experiment = Experiment(entries, mode, quiet, scheduler, workers if is_sweep else 0)
         experiment.prepare(None, folder)
         return experiment.run_sweep(folder) if is_sweep else experiment.run_single(folder)
+
+
+def _refuse_unless_a_run(folder: Path) -> None:
+    """A resume writes only to a folder that vmfl made, whatever the files in another one are called."""
+    if folder.is_dir() and any(folder.iterdir()) and is_unused(folder):
+        raise VmflError(f"{folder} was stopped before its settings were saved: run the command that made it again")
+    if not RunFolder(folder).is_ours():
+        found = [name for name in (SWEEP_FILE, "summary.json") if (folder / name).is_file()]
+        why = f"its {found[0]} is damaged, or is not from vmfl" if found else f"it has no summary.json or {SWEEP_FILE}"
+        raise VmflError(f"{folder} is not the folder of a run or a sweep: {why}")
 
 
 def _changes(settings: Mapping[str, Overrides], grids: Mapping[str, Overrides], overrides: Overrides) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 from vmfl.config.grid import Entry
 from vmfl.config.schema import plain
 from vmfl.experiment import limits
-from vmfl.output.folder import RunFolder, refuse_if_used, write_whole, write_yaml
+from vmfl.output.folder import SWEEP_FILE, RunFolder, refuse_if_used, write_yaml
 from vmfl.output.progress import Display
 from vmfl.output.results import Result, SweepResult
 from vmfl.utils.errors import Stopped, VmflError, brief
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("vmfl")
 Folder = str | os.PathLike
-SWEEP_FILE = "sweep.yaml"
 
 
 class Experiment:
@@ -73,11 +72,8 @@ class Experiment:
 
     def write_sweep(self, folder: Path) -> None:
         """This one file is enough to resume from."""
-        from vmfl.output import board
-
         runs = {e.name: {"variant": e.variant, "grid": e.grid, "config": e.config.described()} for e in self.entries}
         write_yaml(folder / SWEEP_FILE, {"mode": self.mode, "runs": runs})
-        write_whole(folder / board.EVENTS, board.experiment([entry.config.described() for entry in self.entries]))
 
     def show_stacks(self) -> None:
         self.display.say(f"{len(self.entries)} run(s) in {len(self.stacks)} stack(s)")
@@ -94,6 +90,9 @@ class Experiment:
         return result
 
     def run_sweep(self, folder: Path) -> SweepResult:
+        from vmfl.output.board import empty_event_files
+
+        empty_event_files(folder)  # an earlier vmfl listed HParams columns here, which hide those of all other runs
         self.create(folder)
         for member in (member for stack in self.stacks for member in stack.members):
             with RunFolder(folder / member.folder).locked() as run:

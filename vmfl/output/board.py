@@ -1,21 +1,29 @@
-"""TensorBoard records, as bytes to append to a run's one event file. A round is one record."""
+"""A run's TensorBoard event file. A round is one record.
+
+An open TensorBoard reads on from the byte where it stopped, and a new one believes the first settings that it finds.
+To suit both, a resume writes the whole run to a new event file, and empties the earlier ones. They must not be deleted:
+TensorBoard's Python reader would wait for them for ever.
+"""
 
 import io
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import starmap
+from pathlib import Path
 from typing import Any
 
 from PIL.Image import Image
-from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import DATA_CLASS_SCALAR, Summary
 from tensorboard.plugins.custom_scalar import layout_pb2, metadata
-from tensorboard.plugins.hparams import summary_v2 as hparams
+from tensorboard.plugins.scalar.metadata import create_summary_metadata as scalar_metadata
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorboard.util.tensor_util import make_tensor_proto
 
-from vmfl.config.schema import flattened
+from vmfl.config.schema import Config
+from vmfl.output import hparams
+from vmfl.output.folder import append
 
 EVENTS = "events.out.tfevents.vmfl"
 _TAGS = {
@@ -24,15 +32,78 @@ _TAGS = {
     "fpc_intra": "fairness/intra",
     "fpc_mean": "fairness/mean",
     "coverage": "fairness/coverage",
+    "round": "time/rounds",
     "sim_time": "time/simulated",
     "seconds": "time/seconds",
     "throughput": "time/samples_per_second",
 }
 
 
-def _record(**fields: Any) -> bytes:
-    RecordWriter(buffer := io.BytesIO()).write(Event(wall_time=time.time(), **fields).SerializeToString())
-    return buffer.getvalue()
+class Board:
+    """Nothing is written before `flush`."""
+
+    def __init__(self, folder: Path, config: Config, training: bool) -> None:
+        self._folder = folder
+        self._path: Path | None = None
+        self._buffer = io.BytesIO()
+        self._seconds = 0.0  # of the last round that was added
+        self._held_out = training and config.eval.holdout > 0
+        scored_on = "clients' hold-outs" if self._held_out else "test split" if training else "nothing"
+        self._note = f"Scored on the {scored_on}."
+        scores = ["accuracy"]
+        for name, task in config.tasks.items():
+            scores += [f"{name}/{figure}" for figure in ("accuracy", "loss", *task.metrics)]
+        self._scores, self._described = {_tag(column) for column in scores}, set[str]()
+
+        self._add(file_version="brain.Event:2")
+        for _ in range(2):  # an open TensorBoard now drops what it has of this run. It ignores the first such record.
+            self._add(session_log=SessionLog(status=SessionLog.START))
+        self._add(summary=_layout(list(config.tasks), self._held_out))
+        self._add(summary=hparams.settings(config, scored_on))
+
+    def add_round(self, row: Mapping[str, float], seconds_ago: float = 0.0) -> None:
+        row = {**row, "throughput": row["samples"] / max(row["seconds"] - self._seconds, 1e-9)}
+        self._seconds = row["seconds"]
+        values = {tag: value for column, value in row.items() if (tag := _tag(column))}
+        scores = [tag for tag in values if tag in self._scores]
+        if self._held_out:  # also under tags of their own, which no run with test scores has
+            values |= {f"holdout_{tag}": values[tag] for tag in scores}
+        summary = Summary(value=[{"tag": tag, "simple_value": value} for tag, value in values.items()])
+        for value in summary.value:
+            if value.tag in scores and value.tag not in self._described:  # TensorBoard reads a tag's first note only
+                value.metadata.CopyFrom(scalar_metadata(value.tag, self._note))
+                value.metadata.data_class = DATA_CLASS_SCALAR
+                self._described.add(value.tag)
+        self._add(seconds_ago, step=int(row["round"]), summary=summary)
+
+    def add_picture(self, name: str, picture: Image, step: int) -> None:
+        picture.save(buffer := io.BytesIO(), "PNG", compress_level=1)
+        encoded = {"height": picture.height, "width": picture.width, "encoded_image_string": buffer.getvalue()}
+        self._add(step=step, summary=Summary(value=[{"tag": f"clients/{name}", "image": encoded}]))
+
+    def add_status(self, status: str, step: int) -> None:
+        if summary := hparams.ending(status):
+            self._add(step=step, summary=summary)
+
+    def flush(self, durable: bool = False) -> None:
+        if self._path is None:
+            number = empty_event_files(self._folder)
+            self._path = self._folder / (f"{EVENTS}.{number:06}" if number else EVENTS)  # read in order of name
+        append(self._path, self._buffer.getvalue(), durable)
+        self._buffer = io.BytesIO()
+
+    def _add(self, seconds_ago: float = 0.0, **fields: Any) -> None:
+        RecordWriter(self._buffer).write(Event(wall_time=time.time() - seconds_ago, **fields).SerializeToString())
+
+
+def empty_event_files(folder: Path) -> int:
+    """Empty the event files that vmfl wrote in `folder`, and return the number for the next one."""
+    following = 0
+    for path in folder.iterdir():
+        if found := re.fullmatch(rf"{re.escape(EVENTS)}(?:\.(\d{{6}}))?", path.name):
+            path.write_bytes(b"")
+            following = max(following, int(found[1] or 0) + 1)
+    return following
 
 
 def _tag(column: str) -> str | None:
@@ -44,68 +115,28 @@ def _tag(column: str) -> str | None:
     return f"{tag} (task)" if tag in _TAGS.values() else tag
 
 
-def scalars(row: Mapping[str, float], seconds: float) -> bytes:
-    row = {**row, "throughput": row["samples"] / max(seconds, 1e-9)}
-    values = {_tag(column): value for column, value in row.items()}
-    summary = Summary(value=[{"tag": tag, "simple_value": value} for tag, value in values.items() if tag])
-    return _record(step=int(row["round"]), summary=summary)
+def _layout(tasks: Sequence[str], held_out: bool) -> Summary:
+    """Of the custom scalars: a chart a series, since TensorBoard's colours tell only runs apart."""
+    prefix, where = ("holdout_", " on clients' hold-outs") if held_out else ("", "")
 
+    def by_task(figure: str, prefix: str = "") -> dict[str, str]:
+        return {task: f"{prefix}{_tag(f'{task}/{figure}')}" for task in tasks}
 
-def image(name: str, picture: Image, step: int) -> bytes:
-    picture.save(buffer := io.BytesIO(), "PNG", compress_level=1)
-    encoded = {"height": picture.height, "width": picture.width, "encoded_image_string": buffer.getvalue()}
-    return _record(step=step, summary=Summary(value=[{"tag": f"clients/{name}", "image": encoded}]))
+    def charts(columns: Mapping[str, str]) -> dict[str, str]:
+        return {title: _TAGS[column] for title, column in columns.items()}
 
+    def chart(title: str, tag: str) -> dict[str, Any]:
+        return {"title": title, "multiline": {"tag": [f"^{re.escape(tag)}$"]}}
 
-def opening(run: str, settings: Mapping[str, Any], tasks: Sequence[str]) -> bytes:
-    """The layout of the custom scalars, and the hyper-parameters."""
-
-    def by_task(figure: str) -> dict[str, str]:
-        return {task: f"{task}/{figure}" for task in tasks}
-
-    categories = {  # a chart a series, since TensorBoard's colours tell only runs apart
-        "Accuracy": {"Mean over tasks": "accuracy"} | by_task("accuracy"),
-        "Fairness": {"Mean FPC": "fpc_mean", "Between clients": "fpc_inter", "Within clients": "fpc_intra"},
-        "Loss": by_task("loss"),
-        "Slots": by_task("slots") | {"Share of clients ever selected": "coverage"},
-        "Time": {"Samples a second": "throughput", "Simulated time": "sim_time"},
+    categories = {
+        f"Accuracy{where}": {"Mean over tasks": prefix + _TAGS["accuracy"]} | by_task("accuracy", prefix),
+        "Fairness": charts({"Mean FPC": "fpc_mean", "Between clients": "fpc_inter", "Within clients": "fpc_intra"}),
+        f"Loss{where}": by_task("loss", prefix),
+        "Slots": by_task("slots") | charts({"Share of clients ever selected": "coverage"}),
+        "Time": charts({"Samples a second": "throughput", "Simulated time": "sim_time"}),
     }
-
-    def chart(title: str, column: str) -> dict[str, Any]:
-        return {"title": title, "multiline": {"tag": [f"^{re.escape(_tag(column) or '')}$"]}}
-
     layout = layout_pb2.Layout(
-        category=[
-            {"title": title, "chart": list(starmap(chart, charts.items()))} for title, charts in categories.items()
-        ]
+        category=[{"title": title, "chart": list(starmap(chart, tags.items()))} for title, tags in categories.items()]
     )
     value = {"tag": metadata.CONFIG_SUMMARY_TAG, "tensor": make_tensor_proto(layout.SerializeToString())}
-    summaries = (
-        Summary(value=[value | {"metadata": metadata.create_summary_metadata()}]),
-        hparams.hparams_pb(dict(_flat(settings)), trial_id=run),
-    )
-    return _record(file_version="brain.Event:2") + b"".join(_record(summary=summary) for summary in summaries)
-
-
-def experiment(runs: Sequence[Mapping[str, Any]]) -> bytes:
-    """For a sweep's folder: the HParams view shows the settings that differ between runs, and the main figures."""
-    flat = [dict(_flat(settings)) for settings in runs]
-    names = dict.fromkeys(name for settings in flat for name in settings)
-    differing = {name: {settings[name] for settings in flat if name in settings} for name in names}
-    columns = [
-        hparams.HParam(name, hparams.Discrete(values) if len(set(map(type, values))) == 1 else None)
-        for name, values in differing.items()
-        if len(values) > 1
-    ]
-    tags = ["accuracy/mean", *(f"loss/{task}" for task in runs[0]["tasks"]), "fairness/mean", "time/simulated"]
-    config = hparams.hparams_config_pb(columns, [hparams.Metric(tag) for tag in tags])
-    return _record(file_version="brain.Event:2") + _record(summary=config)
-
-
-def _flat(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    for name, value in flattened(settings):
-        if value is not None:
-            yield (
-                name,
-                value if isinstance(value, bool) else float(value) if isinstance(value, (int, float)) else str(value),
-            )
+    return Summary(value=[value | {"metadata": metadata.create_summary_metadata()}])

@@ -1,11 +1,13 @@
 """A run's or a sweep's folder: creating it, locking it, and replacing its files whole or not at all."""
 
+import errno
 import io
 import itertools
 import json
 import math
 import os
 import time
+import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +21,10 @@ from vmfl.utils.lazy import torch
 
 FORMAT = 1
 LOCK = ".lock"
+SWEEP_FILE = "sweep.yaml"
+_STATUSES = ("pending", "running", "stopped", "finished", "failed", "diverged")
+_FIRST_FILES = (LOCK, ".summary.json.partial", ".config.yaml.partial", f".{SWEEP_FILE}.partial")
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 def write_whole(path: Path, content: bytes | memoryview, durable: bool = False) -> None:
@@ -36,6 +42,14 @@ def write_whole(path: Path, content: bytes | memoryview, durable: bool = False) 
         raise OSError(error.errno, error.strerror, str(path)) from None
 
 
+def append(path: Path, content: bytes, durable: bool = False) -> None:
+    with path.open("ab") as file:
+        file.write(content)
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
+
+
 def write_yaml(path: Path, settings: Mapping[str, Any]) -> None:
     write_whole(
         path, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, default_flow_style=None, width=120).encode()
@@ -43,15 +57,43 @@ def write_yaml(path: Path, settings: Mapping[str, Any]) -> None:
 
 
 def write_tensors(path: Path, value: Any, durable: bool = False) -> None:
-    torch.save(value, buffer := io.BytesIO())
+    callers_choice = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(True)  # a resume checks the checksums
+    try:
+        torch.save(value, buffer := io.BytesIO())
+    finally:
+        torch.serialization.set_crc32_options(callers_choice)
     write_whole(path, buffer.getbuffer(), durable)
+
+
+def is_unused(path: Path) -> bool:
+    """Whether `path` is absent or empty, or holds only what vmfl had written when it was stopped while making it."""
+    names = {child.name for child in path.iterdir()}.difference(_FIRST_FILES) if path.exists() else set()
+    if names == {"summary.json"} and RunFolder(path).is_ours():
+        return RunFolder(path).summary()["status"] == "pending"
+    return not names
 
 
 def refuse_if_used(path: Path) -> None:
     if path.is_file():
         raise VmflError(f"{path} is a file, not a folder")
-    if path.exists() and any(child.name != LOCK and not child.name.endswith(".partial") for child in path.iterdir()):
+    if is_unused(path):
+        return
+    if RunFolder(path).is_ours() or sweep_in(path):
         raise VmflError(f"{path} already exists: continue it with `vmfl resume {path}`, or choose another --out")
+    raise VmflError(f"{path} already exists, with files of its own: give --out a new folder, such as {path / 'run'}")
+
+
+def sweep_in(path: Path) -> dict[str, Any] | None:
+    """The content of the sweep.yaml in `path`, if vmfl wrote it. A user's configuration may have that name too."""
+    try:
+        saved = yaml.safe_load((path / SWEEP_FILE).read_bytes())
+        for name, run in saved["runs"].items():
+            if Path(name).name != name or name in ("", "..") or not run.keys() >= {"variant", "grid", "config"}:
+                return None
+        return saved if saved["runs"] and saved["mode"] in ("train", "schedule") else None
+    except (FileNotFoundError, NotADirectoryError, yaml.YAMLError, ValueError, LookupError, TypeError, AttributeError):
+        return None
 
 
 def new_folder(out: Path | None, label: str) -> Path:
@@ -72,12 +114,23 @@ def new_folder(out: Path | None, label: str) -> Path:
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """The system releases the lock however the process ends."""
+    """The system releases the lock however the process ends, except on some network file systems."""
     lock = FileLock(path / LOCK, timeout=0)
     try:
         lock.acquire()
     except Timeout:
-        raise VmflError(f"{path} is being written by another process") from None
+        raise VmflError(
+            f"{path} is being written by another process. If you are sure that none is running, on any machine, a "
+            f"killed job has left its lock behind, as happens on NFS and Lustre: delete {path / LOCK} (in a sweep, "
+            f"each run's folder has one too) and try again"
+        ) from None
+    except (OSError, NotImplementedError) as error:
+        if isinstance(error, OSError) and error.errno not in _NO_LOCKS:
+            raise
+        raise VmflError(
+            f"{path} is on a file system without locks, so two jobs could write to it at once: use a folder on another "
+            "disk, or have this one mounted with locks (Lustre: `flock`; NFS: a running lock service)"
+        ) from None
     try:
         yield
     finally:
@@ -92,6 +145,15 @@ class RunFolder:
     def locked(self) -> Iterator[Self]:
         with locked(self.path):
             yield self
+
+    def is_ours(self) -> bool:
+        """Whether vmfl made this folder. The summary is the first file that it writes, and its entries tell."""
+        try:
+            summary = json.loads((self.path / "summary.json").read_bytes())
+            known = summary["status"] in _STATUSES and summary["mode"] in ("train", "schedule")
+            return known and isinstance(summary["format"], int)
+        except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError):
+            return False
 
     def create(self, settings: Mapping[str, Any], **summary: Any) -> None:
         self.path.mkdir(exist_ok=True)
@@ -141,10 +203,18 @@ class RunFolder:
                 raise VmflError(f"{path} is missing, and starting again would overwrite the run's results")
             return None
         try:
-            saved = torch.load(path, map_location=device, weights_only=True)
-            return {key: saved[key] for key in ("state", "diverged", "settings", "hashes", "lengths")}
+            with zipfile.ZipFile(path) as archive:
+                if archive.testzip():  # torch.load does not look at the checksums
+                    raise zipfile.BadZipFile("a block fails its checksum")
+            saved = {"checksums": {}} | torch.load(
+                path, map_location=device, weights_only=True
+            )  # not every one has them
+            return {key: saved[key] for key in ("state", "diverged", "settings", "hashes", "lengths", "checksums")}
         except Exception as error:  # zip, pickle and torch each raise their own kinds
-            raise VmflError(f"{path} is damaged, or holds more than tensors and numbers") from error
+            raise VmflError(
+                f"{path} is damaged, or holds more than tensors and numbers: put back a copy of it, or repeat the run "
+                f"with `vmfl {self.summary().get('mode', 'train')} {self.path / 'config.yaml'}`"
+            ) from error
 
 
 def _without_nan(value: Any) -> Any:

@@ -1,7 +1,6 @@
-"""Writes a run's folder as the run goes. A checkpoint notes each log's length, and a resume cuts it back to that."""
+"""Writes a run's folder as the run goes. A resume takes the run and its logs back to the last checkpoint."""
 
 import io
-import os
 import platform
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -11,10 +10,12 @@ import torch
 
 from vmfl import __version__
 from vmfl.config.schema import flattened, may_change
-from vmfl.output import board, pictures
+from vmfl.output import pictures
+from vmfl.output.board import Board
 from vmfl.output.clients import clients_csv
 from vmfl.output.folder import FORMAT, RunFolder, write_tensors, write_whole, write_yaml
-from vmfl.output.text import cell, csv_bytes
+from vmfl.output.logs import Log
+from vmfl.output.text import cell
 from vmfl.simulation.batchnorm import published_weights
 from vmfl.simulation.clock import Status
 from vmfl.simulation.population import partition_labels
@@ -30,6 +31,7 @@ VERSIONS = {
     "torch": str(torch.__version__),
     "numpy": np.__version__,
 }
+_SELECTION_COLUMNS = ["round", "client", "task", "status", "samples", "loss", "duration"]
 _STATUSES = [status.name for status in Status]
 _SHOWN_CLIENTS = 100
 
@@ -42,8 +44,12 @@ class Recorder:
         self._tasks = [task.name for task in run.tasks]
         self._hashes, self._file_hashes = run.hashes(), run.file_hashes()
         self._settings = {key: value for key, value in flattened(run.config.described()) if not may_change(key, value)}
-        self._pending: dict[str, list[bytes]] = {METRICS: [], SELECTIONS: [], board.EVENTS: []}
-        self._lengths = dict.fromkeys(self._pending, 0)
+        self._task_cells = [cell(name) for name in self._tasks]
+        self._metrics = Log(folder.path / METRICS, _metric_columns(run))
+        texts = {"task": self._task_cells, "status": _STATUSES}
+        self._selections = Log(folder.path / SELECTIONS, _SELECTION_COLUMNS, texts)
+        self._logs = {METRICS: self._metrics, SELECTIONS: self._selections}
+        self._board = Board(folder.path, run.config, run.training)
         if (saved := folder.checkpoint(run.device)) and saved["state"]["round"]:  # before that, anything may change
             now = self._hashes | self._settings
             if changed := [
@@ -53,52 +59,24 @@ class Recorder:
             run.restore(saved["state"])
             self._file_hashes = folder.summary().get("hashes", {})  # those that it started from
             run.audits = folder.summary().get("audit", {})
-            self._lengths, run.diverged = saved["lengths"], saved["diverged"]
-            for name in (METRICS, SELECTIONS):
-                if not (folder.path / name).exists() or (folder.path / name).stat().st_size < self._lengths[name]:
-                    raise VmflError(f"{folder.path / name} lacks rows that the checkpoint counts on")
-
-        self._columns = [
-            "round",
-            "seconds",
-            "samples",
-            "sim_time",
-            "fpc_inter",
-            "fpc_intra",
-            "fpc_mean",
-            "coverage",
-            "accuracy",
-        ]
-        for task in run.tasks:
-            names = ["accuracy", "loss", *task.settings.metrics, "train_loss", "slots"]
-            names += ["client_mean", "client_std", "client_worst"] * bool(run.population.held_out)
-            self._columns += [f"{task.name}/{name}" for name in dict.fromkeys(names)]
+            run.diverged = saved["diverged"]
+            rows = {METRICS: run.state.round, SELECTIONS: int(run.state.counts.sum())}
+            for name, log in self._logs.items():
+                log.restore(run.state.round, rows[name], saved["lengths"][name], saved["checksums"].get(name))
 
     def open(self, execution: Callable[["Run"], dict[str, Any]]) -> None:
         """`execution` gives the summary's entries on how the run is being executed."""
         run, path = self.run, self.folder.path
-        self._execution, self._opened, self._seconds = execution, True, run.state.seconds
+        self._execution = execution
         write_yaml(path / "config.yaml", run.config.described())
-        for name, length in self._lengths.items():
-            with (path / name).open("ab") as file:
-                file.truncate(min(length, file.tell()))
-        if not self._lengths[METRICS]:
-            header = ["round", "client", "task", "status", "samples", "loss", "duration"]
-            self._pending[METRICS].append(csv_bytes([map(cell, self._columns)]))
-            self._pending[SELECTIONS].append(csv_bytes([header]))
-            counts = [
-                index.label_counts(partition_labels(task.arrays), _SHOWN_CLIENTS)
-                for task, index in zip(run.tasks, run.population.training, strict=True)
-            ]
-            tables: dict[str, Any] = {f"task{task}": table for task, table in enumerate(counts)}
-            np.savez(buffer := io.BytesIO(), **tables)
-            write_whole(path / "partition.npz", buffer.getbuffer())
-            picture = pictures.partition(self._tasks, counts)
-            self._pending[board.EVENTS] += [
-                board.opening("/".join(path.resolve().parts[-2:]), run.config.described(), self._tasks),
-                board.image("partition", picture, 0),
-            ]
-        self.flush()
+        for log in self._logs.values():
+            log.open()
+        self._opened = True
+        self._write_partition()
+        for row in self._metrics.numbers():  # the rounds before a resume
+            last = run.state.final if row["round"] == run.state.round else {}  # it may have test scores too
+            self._board.add_round(row | last, seconds_ago=run.state.seconds - row["seconds"])
+        self._board.flush()
         tasks = {
             task.name: {
                 "classes": task.arrays.classes,
@@ -117,35 +95,27 @@ class Recorder:
         self.folder.update(status="running", error=None, round=run.state.round, **entries)
 
     def log(self, row: dict[str, float], selections: list[list]) -> None:
-        self._pending[METRICS].append(csv_bytes([[row.get(name) for name in self._columns]]))
+        self._metrics.add([[row.get(name) for name in self._metrics.columns]])
         clients, tasks, statuses, samples, losses, durations = selections
-        names = [cell(name) for name in self._tasks]
-        texts = [names[task] for task in tasks], [_STATUSES[status] for status in statuses]
+        texts = [self._task_cells[task] for task in tasks], [_STATUSES[status] for status in statuses]
         losses = [None if loss != loss else f"{loss:.7g}" for loss in losses]
-        rows = zip([row["round"]] * len(clients), clients, *texts, samples, losses, durations, strict=True)
-        self._pending[SELECTIONS].append(csv_bytes(rows))
-        self._pending[board.EVENTS].append(board.scalars(row, row["seconds"] - self._seconds))
-        self._seconds = row["seconds"]
+        rounds = [row["round"]] * len(clients)
+        self._selections.add(zip(rounds, clients, *texts, samples, losses, durations, strict=True))
+        self._board.add_round(row)
 
     def flush(self, durable: bool = False) -> None:
-        for name, pieces in self._pending.items():
-            with (self.folder.path / name).open("ab") as file:
-                file.writelines(pieces)
-                file.flush()
-                if durable:
-                    os.fsync(file.fileno())
-                self._lengths[name] = file.tell()
-            pieces.clear()
+        for log in self._logs.values():
+            log.flush(durable)
+        self._board.flush(durable)
 
     def checkpoint(self) -> None:
         run = self.run
         self.flush(durable=True)
         saved = {"format": FORMAT, "state": vars(run.state), "diverged": run.diverged, "hashes": self._hashes}
-        write_tensors(
-            self.folder.path / "checkpoint.pt",
-            saved | {"settings": self._settings, "lengths": self._lengths},
-            durable=True,
-        )
+        saved["settings"] = self._settings
+        saved["lengths"] = {name: log.length for name, log in self._logs.items()}
+        saved["checksums"] = {name: log.checksum for name, log in self._logs.items()}
+        write_tensors(self.folder.path / "checkpoint.pt", saved, durable=True)
         untrained = [name for name, updated in zip(self._tasks, run.state.updated, strict=True) if not updated]
         counted = {"diverged_updates": run.state.diverged_updates, "untrained": untrained}
         self.folder.update(round=run.state.round, final=run.state.final, **self._execution(run), **counted)
@@ -164,7 +134,20 @@ class Recorder:
             run.error = run.error or error
         done = "finished" if run.state.round == run.config.rounds else "stopped"
         status = "failed" if run.error else "diverged" if run.diverged else done
+        self._board.add_status(status, run.state.round)
+        self._board.flush()
         return self.folder.update(status=status, error=run.error and brief(run.error))
+
+    def _write_partition(self) -> None:
+        run = self.run
+        counts = [
+            index.label_counts(partition_labels(task.arrays), _SHOWN_CLIENTS)
+            for task, index in zip(run.tasks, run.population.training, strict=True)
+        ]
+        tables: dict[str, Any] = {f"task{task}": table for task, table in enumerate(counts)}
+        np.savez(buffer := io.BytesIO(), **tables)
+        write_whole(self.folder.path / "partition.npz", buffer.getbuffer())
+        self._board.add_picture("partition", pictures.partition(self._tasks, counts), 0)
 
     def _write_results(self) -> None:
         run, path = self.run, self.folder.path
@@ -181,5 +164,14 @@ class Recorder:
                 self._tasks, counts, reference.inter.cpu().numpy(), reference.intra.cpu().numpy()
             ),
         }
-        self._pending[board.EVENTS] += [board.image(name, picture, run.state.round) for name, picture in shown.items()]
-        self.flush()
+        for name, picture in shown.items():
+            self._board.add_picture(name, picture, run.state.round)
+
+
+def _metric_columns(run: "Run") -> list[str]:
+    columns = ["round", "seconds", "samples", "sim_time", "fpc_inter", "fpc_intra", "fpc_mean", "coverage", "accuracy"]
+    for task in run.tasks:
+        names = ["accuracy", "loss", *task.settings.metrics, "train_loss", "slots"]
+        names += ["client_mean", "client_std", "client_worst"] * bool(run.population.held_out)
+        columns += [f"{task.name}/{name}" for name in dict.fromkeys(names)]
+    return columns
