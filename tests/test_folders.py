@@ -114,6 +114,14 @@ def test_the_checkpoint_knows_how_many_selections_there_were(train, policy):
     assert log.read_text().startswith(before)
 
 
+def test_logs_with_awkward_task_names(train, small):
+    config = small | {"tasks": dict.fromkeys(['=é, "b"; 1.5', "NA"], small["tasks"]["a"])}
+    folder = train({"rounds": 3}, config).folder
+    for name in LOGS:
+        (folder / name).write_bytes(saved_again((folder / name).read_text("utf-8"), delimiter=";"))
+    assert_same_run(vmfl.resume(folder, rounds=6, quiet=True), train(None, config))
+
+
 EDITS = {
     "a row removed": lambda lines: lines[:2] + lines[3:],
     "a row repeated": lambda lines: lines[:2] + lines[1:],

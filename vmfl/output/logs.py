@@ -46,7 +46,7 @@ class Log:
             text = _decoded(self.path.read_bytes())
             self._start_with(csv_bytes(self._checked_rows(text, rounds, rows, length)))
         except (ValueError, csv.Error) as error:
-            advice = "Nothing was changed: put the original file back, and resume again"
+            advice = "Undo that change, and resume again"
             raise VmflError(f"{self.path} is not as the run left it: {error}. {advice}") from None
 
     def open(self) -> None:

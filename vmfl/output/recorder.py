@@ -49,7 +49,6 @@ class Recorder:
         texts = {"task": self._task_cells, "status": _STATUSES}
         self._selections = Log(folder.path / SELECTIONS, _SELECTION_COLUMNS, texts)
         self._logs = {METRICS: self._metrics, SELECTIONS: self._selections}
-        self._board = Board(folder.path, run.config, run.training)
         if (saved := folder.checkpoint(run.device)) and saved["state"]["round"]:  # before that, anything may change
             now = self._hashes | self._settings
             if changed := [
@@ -67,7 +66,7 @@ class Recorder:
     def open(self, execution: Callable[["Run"], dict[str, Any]]) -> None:
         """`execution` gives the summary's entries on how the run is being executed."""
         run, path = self.run, self.folder.path
-        self._execution = execution
+        self._execution, self._board = execution, Board(path, run.config, run.training)
         write_yaml(path / "config.yaml", run.config.described())
         for log in self._logs.values():
             log.open()
