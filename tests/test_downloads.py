@@ -76,7 +76,7 @@ def test_two_readers_download_once(serve, capsys):
 
 def test_cifar10_is_decoded_from_planes(serve):
     with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as archive:
-        for label, name in [(5, "test_batch"), *((n - 1, f"data_batch_{n}") for n in (3, 1, 2, 5, 4))]:
+        for label, name in [(3, "test_batch"), *((n - 1, f"data_batch_{n}") for n in (3, 1, 2, 5, 4))]:
             member = tarfile.TarInfo(f"cifar-10-batches-bin/{name}.bin")
             member.size = 3073
             archive.addfile(member, io.BytesIO(bytes([label, 0, 9, *[10] * 1022, *[20] * 1024, *[30] * 1024])))
@@ -84,7 +84,7 @@ def test_cifar10_is_decoded_from_planes(serve):
     arrays = load("cifar10")
     assert arrays.x_train.shape == (5, 32, 32, 3)
     assert arrays.x_train[0, 0, :3].tolist() == [[0, 20, 30], [9, 20, 30], [10, 20, 30]]
-    assert (arrays.y_train.tolist(), arrays.y_test.tolist()) == ([0, 1, 2, 3, 4], [5])
+    assert (arrays.y_train.tolist(), arrays.y_test.tolist()) == ([0, 1, 2, 3, 4], [3])
 
 
 def test_gtsrb_is_resized_and_labelled(serve):

@@ -57,11 +57,11 @@ def test_a_known_name_is_read_from_the_cache(tmp_path, monkeypatch):
 
 def test_npz_with_text_labels_and_owners(tmp_path):
     labels, owners = np.array(["b10", "b9", "a", "b9"]), np.array([b"10", b"7", b"007", b"7"])
-    np.savez(tmp_path / "own.npz", x_train=X, y_train=labels, x_test=X[:1], y_test=["c"], client_train=owners)
+    np.savez(tmp_path / "own.npz", x_train=X, y_train=labels, x_test=X[:3], y_test=["c", "a", "a"], client_train=owners)
     arrays = load(str(tmp_path / "own.npz"))
     assert arrays.x_train.dtype == np.float32 and arrays.x_train.tolist() == X.tolist()
     assert arrays.classes == ("a", "b9", "b10", "c")
-    assert (arrays.y_train.tolist(), arrays.y_test.tolist()) == ([2, 1, 0, 1], [3])
+    assert (arrays.y_train.tolist(), arrays.y_test.tolist()) == ([2, 1, 0, 1], [3, 0, 0])
     assert (arrays.owner_names, arrays.owners.tolist()) == (("007", "7", "10"), [2, 1, 0, 1])
 
 
@@ -121,6 +121,36 @@ def test_tensors_and_datasets():
         assert (arrays.x_train.tolist(), arrays.y_test.tolist()) == (X.tolist(), Y.tolist())
 
 
+def test_batches_are_never_taken_for_samples():
+    dataset = torch.utils.data.TensorDataset(torch.tensor(X), torch.tensor(Y))
+    loader = torch.utils.data.DataLoader(dataset, batch_size=2)
+    for data in (loader, iter(loader), list(loader), (loader, loader)):
+        with pytest.raises(VmflError, match=r"DataLoader.*batches"):
+            load(data)
+    unbatched = torch.utils.data.DataLoader(dataset, batch_size=None)
+    assert load(unbatched, test=dataset).x_train.tolist() == X.tolist()
+
+
+def test_keys_may_have_capitals(tmp_path):
+    np.savez(tmp_path / "own.npz", X_train=X, y_train=Y, X_test=-X, Y_test=1 - Y)
+    arrays = load(str(tmp_path / "own.npz"))
+    assert (arrays.x_test.tolist(), arrays.y_test.tolist()) == ((-X).tolist(), [1, 0, 1, 0])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64, bool])
+def test_one_hot_labels_keep_their_columns(dtype):
+    labels = np.eye(5, dtype=dtype)[[3, 0, 3, 1]]
+    arrays = both(X, labels)
+    assert (arrays.y_train.tolist(), arrays.classes) == ([3, 0, 3, 1], tuple("01234"))
+    assert both(X, labels, regression=True).y_train.shape == (4, 5)
+    assert both(np.ones((4, 5), int), labels).y_train.shape == (4, 5)  # a class for each of five tokens
+
+
+def test_a_few_test_samples_of_a_new_class_are_announced(caplog):
+    assert load((X, Y), test=(X, [0, 1, 1, 2])).classes == ("0", "1", "2")
+    assert "1 of 4 test samples" in caplog.text
+
+
 def test_a_dataset_of_pictures():
     pairs = [(Image.new("L", (5, 5), 9), "grey"), (Image.new("RGB", (3, 8), (1, 2, 3)), "colour")]
     arrays = load(pairs, test=pairs, image_size=2)
@@ -171,6 +201,14 @@ def test_a_class_may_be_called_train(tmp_path):
         ((X, [0, np.inf, 0, 1]), {}, r"row 1 \(from 0\): the label is missing"),
         ((X, ["a", "b", None, "a"]), {}, r"row 2 \(from 0\): the label is missing"),
         ((X, ["a", "b", "a", np.nan]), {}, r"row 3 \(from 0\): the label is missing"),
+        ((X, ["a", "NA", "b", "a"]), {}, r"row 1 \(from 0\): the label is missing"),
+        ((X, np.full((4, 2), 0.5)), {}, "soft labels"),
+        ({"x_train": X, "y_train": Y, "test_x": X, "test_y": Y}, {}, "test_x, test_y would not be read"),
+        ({"x_train": X, "y_train": Y, "X_train": X}, {}, "differ only in letter case"),
+        ((X, Y), {"test": (X, Y + 2)}, r"4 of 4 test samples .* never occur in training \(2, 3; training has 0, 1\)"),
+        ((X, ["cat", "dog"] * 2), {"test": (X, ["Cat", "dog", "dog", "dog"])}, "never occur in training"),
+        ((X, Y), {"missing": "drop"}, "missing applies to a table"),
+        ("demo-digits", {"image_size": 10**6}, "image_size must be at most"),
         ((X, Y / 2), {}, "set the task's loss to mse"),
         ((X, list("abab")), {"regression": True}, "regression needs numbers"),
         ((list("abcd"), Y), {}, "token ids"),

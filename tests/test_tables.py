@@ -36,6 +36,10 @@ def write(folder: Path, content: str | bytes, name: str = "table.csv") -> str:
         DEVICES.replace("0.001", "1e-3").replace("ë", "e\u0308"),
         "Speed\nOur phones, tablets, laptops, and more\n\n" + DEVICES,
         "Phones,,\n" + DEVICES,
+        DEVICES.replace(",", " "),
+        "Speed of our phones\n  " + DEVICES.replace(",", "   ").replace("\n", " \n ").replace("Zoë", '"Zoë"\t'),
+        DEVICES.replace(",", " ").replace(".", ","),
+        "client,speed,dropout,Speed\n007,0.5,0.001,0.5\n7,1.125,0,1.125\nZoë,2,1,2\n",
         'Dropout,Notes,SPEED,Client\n"0,001","a, b\nc","0,5",007\n0,,"1,125",7\n1,,2,Zoë\n',
         ",client,speed,dropout\n0,007,0.5,0.001\n1,7,1.125,0\n2,Zoë,2,1\n",
     ],
@@ -54,6 +58,13 @@ def test_one_column_with_decimal_commas(tmp_path):
     [
         ("", "needs a column named 'speed'"),
         ("client,pace\na,1\n", "needs a column named 'speed', but has client, pace"),
+        (",compute,link\n0,51.0,900.0\n1,62.0,800.0\n", "but has compute, link"),
+        ("client,top speed\na,1\nb,2\n", "but has client, top speed"),
+        ("client pace\na 1\nb 2\n", "but has client, pace"),
+        ("a,0.5\nb,0.7\n", "seems to have no header"),
+        ('speed,client\n1,"a\n2,b\n\n3,c"\n4,d\n', "row 2: a stray quotation mark .* the next 2"),
+        ('client,speed\n"a,1\n"b,2\nc,3\n', "row 2: a stray quotation mark"),
+        ('client,speed\na,1\n"b,2\nc,3\n', "row 3: .*stray quotation mark"),
         ("client,speed\n", "no rows"),
         ("speed,Speed\n1,2\n", "two columns are named 'speed'"),
         ("speed,bandwith\n1,2\n", "did you mean 'bandwidth'"),
@@ -92,13 +103,13 @@ def test_samples_from_a_table(tmp_path, form):
         data = pd.read_csv(data, dtype={"client": str, "colour": "category"}).rename(columns=str.title)
     if form == "parquet":
         data.set_index("Client").to_parquet(data := str(tmp_path / "table.parquet"))
-    arrays = load(data, test=write(tmp_path, "label,colour,age\nwater,blue,60\n", "test.csv"))
+    arrays = load(data, test=write(tmp_path, "label,colour,age\ntea,blue,60\n", "test.csv"))
     assert arrays.columns == ("age", "colour=blue", "colour=green", "colour=red")
     assert arrays.x_train.dtype == np.float32
     assert arrays.x_train.tolist() == [[31, 0, 0, 1], [45.5, 0, 1, 0], [28, 0, 0, 1], [52, 0, 0, 1]]
     assert arrays.x_test.tolist() == [[60, 1, 0, 0]]
-    assert arrays.classes == ("café", "tea", "water")
-    assert (arrays.y_train.tolist(), arrays.y_test.tolist()) == ([1, 0, 1, 0], [2])
+    assert arrays.classes == ("café", "tea")
+    assert (arrays.y_train.tolist(), arrays.y_test.tolist()) == ([1, 0, 1, 0], [1])
     assert (arrays.owner_names, arrays.owners.tolist()) == (("007", "7", "9", "10"), [3, 2, 0, 1])
 
 
@@ -112,7 +123,7 @@ def test_named_columns_and_regression(tmp_path, regression):
 
 @pytest.mark.parametrize(
     ("labels", "classes"),
-    [("10 2 2.0 -1", ("-1", "2", "10")), ("007 7 10", ("007", "7", "10")), ("a A 1 NA", ("1", "A", "NA", "a"))],
+    [("10 2 2.0 -1", ("-1", "2", "10")), ("007 7 10", ("007", "7", "10")), ("a A 1 Na", ("1", "A", "Na", "a"))],
 )
 def test_labels_in_a_table(tmp_path, labels, classes):
     assert load(write(tmp_path, "x,label\n" + "".join(f"0,{label}\n" for label in labels.split()))).classes == classes
@@ -122,7 +133,7 @@ def test_labels_in_a_table(tmp_path, labels, classes):
     ("text", "message"),
     [
         ("x,label\n1,a\n,b\n", "row 3: x is missing"),
-        ("x,label\n1,a\nn/a,b\n", "row 3: x is 'n/a', not a finite number"),
+        ("x,label\n1,a\nn/a,b\n", "row 3: x is 'n/a', which counts as missing"),
         ("x,label\n5%,a\n7%,b\n", "row 2: x is '5%', not a finite number"),
         ("x,label\n1,a\n1e300,b\n", "row 3: .*too large"),
         ("x,label\n1,0\n2,NA\n", "row 3: label is 'NA'"),

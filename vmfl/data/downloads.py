@@ -17,7 +17,7 @@ import numpy as np
 from filelock import FileLock
 from PIL import Image
 
-from vmfl.data.images import pixels
+from vmfl.data.pixels import pixels
 from vmfl.utils.errors import VmflError, brief
 
 TIMEOUT = 30  # seconds of silence from a server

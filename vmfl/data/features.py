@@ -1,48 +1,88 @@
 """Samples from tables: a label column, perhaps a client column, and features."""
 
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
-from vmfl.data.splits import Split, natural_order
-from vmfl.data.tables import TEXT, Table, TableSource, column_key, read_table
+from vmfl.data.cells import TEXT, column_key
+from vmfl.data.files import IMAGE_SUFFIXES
+from vmfl.data.missing import settle
+from vmfl.data.splits import Split, listed, natural_order
+from vmfl.data.tables import Table, TableSource, read_table
 from vmfl.utils.errors import VmflError
 
 MAX_CATEGORIES = 100
-MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-")  # among numbers, these stand for a missing one
+SAMPLE_SUFFIXES = (*IMAGE_SUFFIXES, ".dcm", ".nii", ".nii.gz", ".npy", ".npz", ".pt", ".wav", ".flac", ".mp3", ".mp4")
+LEAVE_OUT = "list it in the task's ignore_columns"
+LOAD_THEM = f"give them as arrays, a Dataset or a folder of images for each class, or {LEAVE_OUT}"
 
 
 def read_samples(
-    sources: Mapping[str, TableSource], label: str | None, client: str | None, regression: bool | None
+    sources: Sequence[TableSource],
+    label: str | None,
+    client: str | None,
+    ignore: Sequence[str],
+    missing: str | None,
+    regression: bool | None,
 ) -> list[Split]:
     """A split from each table, the training one first, with the features in that table's order."""
     label, owner = column_key(label or "label"), column_key(client or "client")
-    tables = [
-        read_table(source, [label, owner] if client and key == "data" else [label], key)
-        for key, source in sources.items()
-    ]
-    train = tables[0]
-    names = [name for name in train.frame if name not in (label, owner)]
-    if not names:
-        raise VmflError(f"{train.source}: has no feature columns")
-    if differing := set(names) ^ (set(tables[-1].frame) - {label, owner}):
-        raise VmflError(f"{train.source} and {tables[-1].source}: only one has a column '{min(differing)}'")
+    required, ignore = [label, owner] if client else [label], [column_key(name) for name in ignore]
+    if needed := set(required) & set(ignore):
+        raise VmflError(f"ignore_columns lists '{min(needed)}', which is the label or the client column")
+    tables = [read_table(sources[0], required, "data", ignore)]
+    tables += [read_table(source, [label], "test_data", ignore) for source in sources[1:]]
+    tables = _without(tables, ignore)
+    names = _feature_names(tables, label, owner)
+    has_owners = owner in tables[0].frame and owner != label
+    tables, to_fill = settle(tables, names, label, owner if has_owners else None, missing)
+
     features = [feature for name in names for feature in _features(tables, name)]
     columns = tuple(name for name, _ in features)
-    owners = _strings(train.text(owner)) if owner in train.frame and owner != label else None
+    labels = _labels(tables, label, regression)
+    gaps = [mask.reindex(columns=columns, fill_value=False).to_numpy(bool) for mask in to_fill if missing == "fill"]
     return [
         Split(
             table.source,
             np.stack([values[index] for _, values in features]).T,
-            labels,
-            owners if table is train else None,
-            columns,
-            table.frame.index.to_numpy(),
+            labels[index],
+            owners=_strings(table.text(owner)) if has_owners and index == 0 else None,
+            columns=columns,
+            rows=table.frame.index.to_numpy(),
+            gaps=gaps[index] if gaps else None,
         )
-        for index, (table, labels) in enumerate(zip(tables, _labels(tables, label, regression), strict=True))
+        for index, table in enumerate(tables)
     ]
+
+
+def _without(tables: Sequence[Table], ignore: Sequence[str]) -> list[Table]:
+    known = list(dict.fromkeys(name for table in tables for name in table.frame))
+    for name in ignore:
+        if name not in known:
+            raise VmflError(f"{tables[0].source}: ignore_columns lists '{name}', but it has {listed(known, 12)}")
+    return [replace(table, frame=table.frame.drop(columns=ignore, errors="ignore")) for table in tables]
+
+
+def _feature_names(tables: Sequence[Table], label: str, owner: str) -> list[str]:
+    train, test = tables[0], tables[-1]
+    names = [name for name in train.frame if name not in (label, owner)]
+    if not names:
+        raise VmflError(f"{train.source}: has no feature columns")
+    if differing := set(names) ^ (set(test.frame) - {label, owner}):
+        raise VmflError(f"{train.source} and {test.source}: only one has a column '{min(differing)}'; {LEAVE_OUT}")
+    for name in names:
+        if name in train.objects:
+            raise VmflError(f"{train.source}: column '{name}' holds {train.objects[name]}; {LOAD_THEM}")
+        first = str(train.frame[name].iloc[0])
+        if first.lower().endswith(SAMPLE_SUFFIXES) and first.lower() not in SAMPLE_SUFFIXES:
+            raise VmflError(
+                f"{train.source}: column '{name}' holds paths of images or other files, such as '{first[-60:]}', "
+                f"and a table's files are not opened; {LOAD_THEM}"
+            )
+    return names
 
 
 def _strings(cells: pd.Series) -> np.ndarray:
@@ -53,9 +93,7 @@ def _labels(tables: Sequence[Table], name: str, regression: bool | None) -> list
     """Numbers if the column has no words, so that 1.0 is the class 1. Codes such as 007 stay text."""
     numeric = np.concatenate([table.holds_numbers(name) for table in tables])
     cells = pd.concat([table.frame[name].astype(TEXT).fillna("") for table in tables])
-    has_words = not numeric.any() or not cells[~numeric].str.lower().isin(MISSING).all()
-    has_codes = numeric.all() and cells.str.fullmatch(r"0\d+").any()
-    if regression or not (has_words or has_codes):
+    if regression or (numeric.all() and not cells.str.fullmatch(r"0\d+").any()):
         return [table.numbers(name) for table in tables]
     return [_strings(cells) for cells in _categories(tables, name)]
 
@@ -77,15 +115,16 @@ def _features(tables: Sequence[Table], name: str) -> list[tuple[str, list[np.nda
     """The features that a column gives, each with its values in every table: itself, or one for each category."""
     try:
         return [(name, [table.numbers(name) for table in tables])]
-    except VmflError:
+    except VmflError as error:
         has_words = any(character.isalpha() for cell in tables[0].text(name).unique() for character in cell)
         if not has_words or any(table.holds_numbers(name).any() for table in tables):  # 12%, $5 and dates are no words
-            raise
+            raise VmflError(f"{error}. To leave the column out, {LEAVE_OUT}") from error
     texts = _categories(tables, name)
     categories = natural_order(pd.concat(texts).unique())
     if len(categories) > MAX_CATEGORIES or (len(texts[0]) > 20 and texts[0].is_unique):
+        kind = "paths" if texts[0].str.contains(r"[/\\]\S*[A-Za-z]").all() else "texts"
         raise VmflError(
-            f"{tables[0].source}: column '{name}' has {len(categories)} different texts, too many for categories; "
-            "remove it, or name it as the task's client_column"
+            f"{tables[0].source}: column '{name}' has {len(categories)} different {kind}, too many for categories; "
+            f"{LEAVE_OUT}, or name it as its client_column"
         )
     return [(f"{name}={value}", [(cells == value).to_numpy(np.float32) for cells in texts]) for value in categories]

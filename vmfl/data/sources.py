@@ -2,14 +2,17 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from vmfl.data import files, images
 from vmfl.data.arrays import Arrays
-from vmfl.data.splits import Split, assemble
+from vmfl.data.images import Pictures
+from vmfl.data.objects import as_array, as_labels, read_pairs
+from vmfl.data.pixels import ImageSize
+from vmfl.data.splits import Split, assemble, listed
 from vmfl.utils.errors import VmflError, brief, unknown
 
 KNOWN = {
@@ -20,10 +23,7 @@ KNOWN = {
     "demo-digits": "UCI digits: 1,437 handwritten digits of 8x8, 10 classes (in the package)",
     "demo-fashion": "Part of Fashion-MNIST: 6,000 articles of clothing of 28x28, 10 classes (in the package)",
 }
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
 KEYS = ("x_train", "y_train", "x_test", "y_test", "client_train")
-
-ImageSize = int | Sequence[int] | None  # a side, or height and width
 
 
 def load(
@@ -32,62 +32,75 @@ def load(
     test: Any = None,
     label: str | None = None,
     client: str | None = None,
+    ignore: Sequence[str] = (),
+    missing: str | None = None,
     regression: bool | None = False,
     image_size: ImageSize = None,
 ) -> Arrays:
     """Read and check a data set. `test` replaces its test split; with neither, a fixed 20% is held out.
 
-    `label` and `client` name a table's columns. With `regression=None` the targets decide, if they can.
+    `label`, `client` and `ignore` name a table's columns, and `missing` says whether to drop or fill its gaps.
+    With `regression=None` the targets decide, if they can.
     """
+    images.check_size(image_size)
     given = {"data": data} if test is None else {"data": data, "test_data": test}
-    if all(map(_is_table, given.values())):
+    tables = [_tables(source) for source in given.values()]
+    of_tables = {"label_column": label, "client_column": client, "ignore_columns": ignore, "missing": missing}
+    found: Sequence[Split | Pictures]
+    if all(tables):
         from vmfl.data.features import read_samples
 
-        splits = read_samples(given, label, client, regression)
-    elif any(map(_is_table, given.values())):
+        chosen = tables[0] if test is None else [tables[0][0], tables[1][-1]]
+        found = read_samples(chosen, label, client, ignore, missing, regression)
+    elif any(tables):
         raise VmflError("if one of data and test_data is a table, the other must be a table too")
-    elif label is not None or client is not None:
-        raise VmflError("label_column and client_column name columns of a table, and this task's data is not one")
+    elif used := [key for key, value in of_tables.items() if value]:
+        raise VmflError(f"{used[0]} applies to a table, and this task's data is not one")
     else:
-        splits = _read(data, "data", image_size)
+        found = _read(data, "data", image_size)
         if test is not None:
-            splits = [splits[0], _read(test, "test_data", image_size)[-1]]
+            found = [found[0], _read(test, "test_data", image_size)[-1]]
+    splits = images.to_splits(found)
+    del found  # so that the images are not held a third time
     if image_size is not None:
-        from vmfl.data.images import resize
-
-        splits = [replace(split, x=resize(split, image_size)) for split in splits]
+        splits = images.resize(splits, image_size)
     return assemble(splits[0], splits[1] if splits[1:] else None, regression)
 
 
-def _is_table(source: Any) -> bool:
-    if isinstance(source, str | os.PathLike):
-        return Path(source).suffix.lower() in TABLE_SUFFIXES and not Path(source).is_dir()
-    return hasattr(source, "iloc")
+def _tables(source: Any) -> list[Any]:
+    """The tables that `source` holds, the training one first; none if it is another kind of data."""
+    if not isinstance(source, str | os.PathLike):
+        return [source] if hasattr(source, "iloc") else []
+    if source in KNOWN:
+        return []
+    path = Path(source)
+    return files.parquet_splits(path) if path.is_dir() else [source] if files.is_table(path) else []
 
 
-def _read(source: Any, key: str, image_size: ImageSize) -> list[Split]:
+def _read(source: Any, key: str, image_size: ImageSize) -> Sequence[Split | Pictures]:
     """The splits that `source` holds, the training one first. `key` is the configuration's name for it."""
     if isinstance(source, str) and source in KNOWN:
         return _known(source, key)
     if isinstance(source, str | os.PathLike):
         path = Path(source)
         if path.is_dir():
-            from vmfl.data.images import read_folder
-
-            return read_folder(path, image_size)
+            return images.read_folder(path, image_size)
         if not path.exists():
             if path.suffix or path.name != str(source):
                 raise VmflError(f"{path}: no such file or folder")
             raise unknown("data set", source, KNOWN)
         if path.suffix.lower() != ".npz":
-            raise VmflError(f"{path}: data must be an .npz, .csv, .tsv or .parquet file, or a folder of images")
+            raise VmflError(
+                f"{path}: data must be an .npz file, a table ({', '.join(files.TABLE_SUFFIXES)}), "
+                "or a folder of images or of Parquet files"
+            )
         return _npz(path, key)
     if isinstance(source, Mapping):
         return _mapping(source, key, key)
     if isinstance(source, tuple) and len(source) == 2:
-        return [Split(key, _array(source[0], key), _array(source[1], key))]
+        return [Split(key, as_array(source[0], key), as_labels(source[1], key))]
     if hasattr(source, "__getitem__") or isinstance(source, Iterable):
-        return [_pairs(source, key, image_size)]
+        return [read_pairs(source, key, image_size)]
     raise VmflError(
         f"{key} must be a name, a path, a mapping, a tuple (x, y) or a Dataset, not {type(source).__name__}"
     )
@@ -110,7 +123,7 @@ def _known(name: str, key: str) -> list[Split]:
 def _npz(path: Path, key: str) -> list[Split]:
     try:
         with path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as file:
-            arrays = {name: file[name] if name in KEYS else None for name in file}
+            arrays = {name: file[name] if name.lower() in KEYS else None for name in file}
     except Exception as error:  # zipfile, zlib and NumPy each raise their own kinds
         if "allow_pickle" in str(error):
             raise VmflError(
@@ -121,63 +134,25 @@ def _npz(path: Path, key: str) -> list[Split]:
     return _mapping(arrays, str(path), key)
 
 
-def _mapping(arrays: Mapping[str, Any], source: str, key: str) -> list[Split]:
+def _mapping(given: Mapping[str, Any], source: str, key: str) -> list[Split]:
+    arrays = {str(name).lower(): values for name, values in given.items()}  # X_train is as common as x_train
+    if len(arrays) < len(given):
+        raise VmflError(f"{source}: two of its keys differ only in letter case ({listed(given, 12)})")
     names = [name for name in ("train", "test") if f"x_{name}" in arrays or f"y_{name}" in arrays]
     if not names or (key == "data" and "train" not in names):
         names = ["train"]
     if missing := [f"{axis}_{name}" for name in names for axis in "xy" if f"{axis}_{name}" not in arrays]:
+        raise VmflError(f"{source}: needs {' and '.join(missing)}, but holds {listed(given, 12) or 'nothing'}")
+    if unread := [name for name in given if str(name).lower() not in KEYS]:
         raise VmflError(
-            f"{source}: needs {' and '.join(missing)}, but holds {', '.join(map(str, arrays)) or 'nothing'}"
+            f"{source}: {listed(unread)} would not be read, since the keys are {', '.join(KEYS)}; "
+            "rename or remove any other"
         )
-    found = {name: _array(arrays[name], f"{source}, {name}") for name in KEYS if name in arrays}
+    found = {
+        name: (as_labels if name.startswith("y") else as_array)(values, f"{source}, {name}")
+        for name, values in arrays.items()
+    }
     return [
         Split(f"{source} ({name})", found[f"x_{name}"], found[f"y_{name}"], found.get(f"client_{name}"))
         for name in names
     ]
-
-
-def _pairs(dataset: Any, key: str, image_size: ImageSize) -> Split:
-    """Go once through a torch `Dataset`, or any other collection of (x, y) pairs."""
-    from PIL.Image import Image
-
-    from vmfl.data.images import pixels, stack
-
-    xs: list[np.ndarray] = []
-    ys: list[np.ndarray] = []
-    indexed = hasattr(dataset, "__len__") and not isinstance(dataset, Iterable)
-    pictures = False
-    try:
-        for pair in (dataset[index] for index in range(len(dataset))) if indexed else dataset:
-            if not isinstance(pair, tuple | list) or len(pair) != 2:
-                raise VmflError("each sample must be a pair (x, y)")
-            pictures = isinstance(pair[0], Image)
-            xs.append(pixels(pair[0], image_size) if pictures else _array(pair[0], "x"))
-            ys.append(_array(pair[1], "y"))
-    except Exception as error:  # the user's own code runs here
-        raise VmflError(f"{key}, row {len(ys)} (from 0): {brief(error)}") from error
-    x = stack(xs, [f"{key}, row {index} (from 0)" for index in range(len(xs))]) if pictures else _array(xs, key)
-    return Split(key, x, _array(ys, key))
-
-
-def _array(values: Any, source: str) -> np.ndarray:
-    """An array of numbers or text from a tensor, a list or a pandas column. Missing text becomes empty."""
-    if hasattr(values, "detach"):
-        values = values.detach().cpu()
-        return (values.float() if str(values.dtype) == "torch.bfloat16" else values).numpy()
-    try:
-        array = np.asarray(values)
-        if array.dtype.kind == "O" or (array.dtype.kind == "U" and isinstance(values, list)):
-            from pandas import isna
-
-            array = np.asarray(values, object)
-            blank = "" if any(isinstance(value, str) for value in array.flat) else np.nan
-            array = np.array(np.where(isna(array), blank, array).tolist())
-        return np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array
-    except ValueError as error:
-        shapes = [np.asarray(value, object).shape for value in values]
-        for row, shape in enumerate(shapes):
-            if shape != shapes[0]:
-                raise VmflError(
-                    f"{source}, row {row} (from 0): has shape {shape}, but row 0 has {shapes[0]}"
-                ) from error
-        raise VmflError(f"{source}: cannot be made into an array ({brief(error)})") from error

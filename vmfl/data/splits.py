@@ -1,5 +1,6 @@
 """From samples as they were read to `Arrays`: the checks, class indices, owners and the hold-out."""
 
+import logging
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,8 +10,12 @@ import numpy as np
 from vmfl.data.arrays import Arrays
 from vmfl.utils.errors import VmflError
 
+log = logging.getLogger("vmfl")
+
 HOLD_OUT = 0.2
 CHANNELS = (1, 3, 4)
+# What programs write for a missing word. Letter case counts, since Na is sodium, and "none" can be a real answer.
+MISSING_WORDS = ("", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null")
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,7 @@ class Split:
     owners: np.ndarray | None = None
     columns: tuple[str, ...] = ()
     rows: np.ndarray | None = None  # each sample's row in its table
+    gaps: np.ndarray | None = None  # [samples, features]: true where a table's cell is still to be filled
 
     def refuse(self, bad: np.ndarray, problem: str) -> None:
         """Raise for the first sample with a true entry in `bad` [samples, ...], if there is one."""
@@ -37,6 +43,8 @@ def assemble(train: Split, test: Split | None, regression: bool | None) -> Array
     splits = [train] if test is None else [train, test]
     for split in splits:
         _check(split)
+    width = splits[0].y.shape[-1]
+    one_hot = regression is False and all(_is_one_hot(split, width) for split in splits)
     xs = [_inputs(split) for split in splits]
     for what, arrays in (("inputs", xs), ("labels", [split.y for split in splits])):
         if arrays[0].shape[1:] != arrays[-1].shape[1:]:
@@ -51,7 +59,11 @@ def assemble(train: Split, test: Split | None, regression: bool | None) -> Array
 
     if regression is None:
         regression = _are_values(splits)
-    ys, classes = ([_targets(split) for split in splits], None) if regression else _classes(splits)
+    classes: tuple[str, ...] | None
+    if one_hot:
+        ys, classes = [split.y.argmax(1).astype(np.int64) for split in splits], tuple(map(str, range(width)))
+    else:
+        ys, classes = ([_targets(split) for split in splits], None) if regression else _classes(splits)
     (owners,), owner_names = ([None], ()) if train.owners is None else _number([train.owners])
 
     if test is None:
@@ -63,7 +75,55 @@ def assemble(train: Split, test: Split | None, regression: bool | None) -> Array
         if owners is not None:
             present, owners = np.unique(owners[~held], return_inverse=True)
             owner_names = tuple(owner_names[index] for index in present)
+    if train.gaps is not None:
+        _fill(xs[0], xs[1], train)
+    if test is not None and classes is not None and ys[0].ndim == 1:
+        _check_test_classes(ys[0], ys[1], classes, test.source)
     return Arrays(xs[0], ys[0], xs[1], ys[1], classes, owners, owner_names, train.columns)
+
+
+def listed(names: Iterable[object], most: int = 5) -> str:
+    """The first few names, for a message."""
+    texts = [text if len(text) <= 40 else f"{text[:37]}..." for text in map(str, names)]
+    return ", ".join(texts[:most] + ["..."] * (len(texts) > most))
+
+
+def _fill(x_train: np.ndarray, x_test: np.ndarray, train: Split) -> None:
+    """Replace each NaN, in place, by its column's median over the training samples alone."""
+    for column in np.flatnonzero(np.isnan(x_train).any(0) | np.isnan(x_test).any(0)):
+        if np.isnan(x_train[:, column]).all():
+            raise VmflError(
+                f"{train.source}: column '{train.columns[column]}' has no value among the training rows to fill "
+                "its gaps with; add it to the task's ignore_columns"
+            )
+        median = np.nanmedian(x_train[:, column])
+        for x in (x_train, x_test):
+            x[np.isnan(x[:, column]), column] = median
+
+
+def _check_test_classes(y_train: np.ndarray, y_test: np.ndarray, classes: Sequence[str], source: str) -> None:
+    """A class that training never shows cannot be predicted. Usually the two splits name their classes differently."""
+    unseen = ~np.isin(y_test, y_train)
+    if not unseen.any():
+        return
+    new, known = ([classes[index] for index in np.unique(y)] for y in (y_test[unseen], y_train))
+    problem = (
+        f"{source}: {unseen.sum():,} of {len(unseen):,} test samples are of classes that never occur in training "
+        f"({listed(new)}; training has {listed(known)})"
+    )
+    words = [{name.casefold().strip(". ") for name in names if len(name) > 2} for names in (new, known)]
+    if unseen.mean() >= 0.5 or words[0] & words[1]:  # Cat and cat are surely one class
+        raise VmflError(f"{problem}; give each class the same label in both splits")
+    log.warning(problem)
+
+
+def _is_one_hot(split: Split, width: int) -> bool:
+    """Whether each label is a row of `width` zeros with a single 1, and not a class for each step of a sequence."""
+    x, y = split.x, split.y
+    if y.shape[1:] != (width,) or width < 2 or y.dtype.kind == "U":
+        return False
+    is_sequence = x.dtype != np.uint8 and (x.ndim == 3 or x.dtype.kind == "i") and x.shape[1:2] == (width,)
+    return not is_sequence and bool(np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all())
 
 
 def _are_values(splits: list[Split]) -> bool:
@@ -111,7 +171,7 @@ def _check(split: Split) -> None:
         if values.dtype.kind == "f":
             split.refuse(~np.isfinite(values), f"the {what} is missing or not finite")
         elif values.dtype.kind == "U":
-            split.refuse(values == "", f"the {what} is missing")
+            split.refuse(values == "", f"the {what} is missing (empty, or a word such as NA)")
         elif values.dtype.kind not in "biu":
             raise VmflError(f"{split.source}: the {what}s must be numbers or text, not {values.dtype}")
 
@@ -129,6 +189,8 @@ def _inputs(split: Split) -> np.ndarray:
         split.refuse(~np.isfinite(x), "an input value is missing or infinite")
     elif x.dtype.kind == "f":
         x = _float32(split, x, "an input value")
+    if split.gaps is not None:  # they are filled once it is known which samples are for training
+        x = np.where(split.gaps, np.float32("nan"), x)
     return np.ascontiguousarray(channels_last(x))
 
 
@@ -143,9 +205,10 @@ def _targets(split: Split) -> np.ndarray:
 def _classes(splits: Sequence[Split]) -> tuple[list[np.ndarray], tuple[str, ...]]:
     for split in splits:
         if split.y.dtype.kind == "f":
-            split.refuse(
-                split.y % 1 != 0, "the label is not a whole number; for regression, set the task's loss to mse"
-            )
+            advice = "for regression, set the task's loss to mse"
+            if split.y.ndim == 2 and np.allclose(split.y.sum(1), 1):
+                advice = "for soft labels, give their argmax, or a loss of your own with `targets: values`"
+            split.refuse(split.y % 1 != 0, f"the label is not a whole number; {advice}")
     if splits[0].y.shape[1:] in ((), (1,)):
         return _number([split.y.reshape(-1) for split in splits])
     if any(split.y.dtype.kind == "U" for split in splits):

@@ -1,33 +1,28 @@
 """The one reader of tables, as people and spreadsheets save them, and the table of devices."""
 
-import csv
-import io
 import os
 import re
-import unicodedata
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from functools import cached_property
-from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute
-import pyarrow.csv
 
+from vmfl.data.cells import NUMBER, TEXT, column_key
+from vmfl.data.delimited import read_delimited
+from vmfl.data.files import PARQUET_SUFFIXES, ParquetParts, parquet_parts
+from vmfl.data.frames import from_frame, read_parts
+from vmfl.data.splits import listed
 from vmfl.utils.errors import VmflError, brief, unknown
 
-TableSource: TypeAlias = str | os.PathLike[str] | pd.DataFrame
+TableSource: TypeAlias = str | os.PathLike[str] | pd.DataFrame | ParquetParts
 
-DELIMITERS = ";\t,|"  # the first wins a tie, so that a single column may hold decimal commas
-HEADER_ROWS = 50  # how far down the header may be
-TEXT = pd.StringDtype("pyarrow")
-NUMBER = r"[-+]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?"
 GROUPED = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"  # a fraction, or a whole number with a thousands separator
 
 
@@ -38,6 +33,7 @@ class Table:
     source: str
     frame: pd.DataFrame
     delimiter: str = ","
+    objects: dict[str, str] = field(default_factory=dict)  # what a column holds, if neither numbers nor text
 
     def refuse(self, bad: Any, problem: Callable[[int], str]) -> None:
         """Raise for the first row where `bad` is true, if any. `problem` describes it, given its position."""
@@ -59,6 +55,8 @@ class Table:
     def text(self, name: str) -> pd.Series:
         """A column as text, with no cell empty."""
         cells = self.frame[name]
+        if name in self.objects:
+            raise VmflError(f"{self.source}: column '{name}' holds {self.objects[name]}, not numbers or text")
         if cells.dtype.kind == "f" and (cells % 1 == 0).all():
             cells = cells.astype(np.int64)
         cells = cells.astype(TEXT).fillna("")
@@ -112,48 +110,52 @@ class Table:
         return marks == {self._doubtful_mark}
 
 
-def read_table(source: TableSource, required: Sequence[str], called: str) -> Table:
-    """Read a CSV, TSV or Parquet file, or take a DataFrame, which messages know as `called`.
+def read_table(source: TableSource, required: Sequence[str], called: str, ignore: Sequence[str] = ()) -> Table:
+    """Read a text file, a Parquet file or a folder of them, or take a DataFrame, which messages know as `called`.
 
     It must have at least a row, and the `required` columns, by which the header is told from a title above it.
+    Columns that the caller will `ignore` may share a name.
     """
     required, delimiter = [column_key(name) for name in required], ","
+    objects: dict[str, str] = {}
     if isinstance(source, pd.DataFrame):
-        frame = _typed(source, required)
+        frame, objects = from_frame(source, required)
     else:
-        path, called = Path(source), str(source)
+        called = str(source)
         try:
-            if path.suffix.lower() == ".parquet":
-                frame = _typed(pd.read_parquet(path), required)
+            if isinstance(source, ParquetParts):
+                frame, objects = from_frame(read_parts(source), required)
+            elif Path(source).is_dir():
+                frame, objects = from_frame(read_parts(parquet_parts(Path(source))), required)
+            elif Path(source).suffix.lower() in PARQUET_SUFFIXES:
+                frame, objects = from_frame(pd.read_parquet(source), required)
             else:
-                frame, delimiter = _delimited(path, required)
-        except UnicodeDecodeError as error:
-            raise VmflError(f"{path}: not UTF-8 text; save it as CSV UTF-8") from error
-        except (OSError, pa.ArrowException, csv.Error) as error:
-            raise VmflError(f"{path}: cannot be read ({getattr(error, 'strerror', None) or brief(error)})") from error
+                frame, delimiter = read_delimited(Path(source), required)
+        except (OSError, pa.ArrowException) as error:
+            reason = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else brief(error)
+            raise VmflError(f"{called}: cannot be read ({reason})") from error
 
     filled = (frame.notna() & (frame != "")).to_numpy(bool, na_value=False)
     names = [column_key(name) for name in frame.columns]
+    first = {name: position for position, name in reversed(list(enumerate(names)))}
+    for name in required:
+        if name not in first:
+            raise VmflError(
+                f"{called}: needs a column named '{name}', but has {listed(filter(None, names), 12) or 'none'}"
+            )
     for position, name in enumerate(names):
         if not name and position and filled[:, position].any():  # a first column without a name numbers the rows
             row = frame.index[filled[:, position].argmax()]
             raise VmflError(f"{called}, row {row}: column {position + 1} has a value but no name")
-        if name and names.index(name) != position:
-            raise VmflError(f"{called}: two columns are named '{name}'")
-    named = np.array([bool(name) for name in names], bool)
-    frame = frame.set_axis(names, axis=1).loc[filled[:, named].any(1), named]
-    for name in required:
-        if name not in names:
-            found = ", ".join(frame.columns[:12]) + (", ..." if len(frame.columns) > 12 else "")
-            raise VmflError(f"{called}: needs a column named '{name}', but has {found or 'none'}")
+        repeated = name and first[name] != position and name not in ignore
+        if repeated and not frame.iloc[:, position].equals(frame.iloc[:, first[name]]):
+            raise VmflError(f"{called}: two columns are named '{name}', and their values differ; rename one")
+    kept = np.array([bool(name) and first[name] == position for position, name in enumerate(names)], bool)
+    frame = frame.set_axis(names, axis=1)
+    frame = frame.loc[filled[:, kept].any(1), kept]
     if frame.empty:
         raise VmflError(f"{called}: has no rows below its header")
-    return Table(called, frame, delimiter)
-
-
-def column_key(name: object) -> str:
-    """The form in which column names are compared. pandas' name for a column that has none becomes '' again."""
-    return re.sub(r"^unnamed: \d+$", "", " ".join(unicodedata.normalize("NFC", str(name)).lower().split()))
+    return Table(called, frame, delimiter, objects)
 
 
 def read_devices(path: TableSource) -> dict[str, np.ndarray]:
@@ -179,69 +181,3 @@ def _floats(cells: pd.Series) -> np.ndarray:
 
 def _describe(cell: object) -> str:
     return "missing" if pd.isna(cell) or cell == "" else f"'{cell}', not a finite number"
-
-
-def _typed(frame: pd.DataFrame, required: Sequence[str]) -> pd.DataFrame:
-    """A frame that came with types: numbers stay, and all else becomes text. Rows count from 1."""
-    wanted = {*required, "client"} - set(map(column_key, frame.columns))  # any other index only names the rows
-    frame = frame.reset_index([name for name in frame.index.names if column_key(name) in wanted]).reset_index(drop=True)
-    columns = [
-        cells if cells.dtype.kind in "biuf" else cells.astype(TEXT).fillna("").str.strip().str.normalize("NFC")
-        for _, cells in frame.items()
-    ]
-    return (pd.concat(columns, axis=1) if columns else frame).set_axis(frame.index + 1)
-
-
-def _delimited(path: Path, required: Sequence[str]) -> tuple[pd.DataFrame, str]:
-    """Every cell below the header as stripped text, and the delimiter."""
-    text = unicodedata.normalize("NFC", path.read_text(encoding="utf-8-sig"))
-    if "\0" in text:
-        raise VmflError(f"{path}: not UTF-8 text; save it as CSV UTF-8")
-    delimiter, top, position = _find_header(text, required)
-    header, below = top[position], [row for row in top[position + 1 :] if "".join(row).strip()]
-    if not below and len(top) < HEADER_ROWS:
-        return pd.DataFrame(columns=header), delimiter
-    # The header and the rows may differ by delimiters at their ends.
-    width = max(len(below[0]) if below else 0, len(list(dropwhile(lambda name: not name.strip(), header[::-1]))))
-    ragged: list[Any] = []
-
-    def note(row: Any) -> str:
-        ragged.append(row)
-        return "skip"
-
-    names = [str(column) for column in range(width)]
-    cells = pyarrow.csv.read_csv(
-        pa.py_buffer(text.encode() + b"\n"),
-        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=2**24),
-        pyarrow.csv.ParseOptions(
-            delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=note
-        ),
-        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-    )
-    for row in ragged:
-        if row.number > position + 1 and row.text.strip(f' \t"{delimiter}'):
-            raise VmflError(f"{path}, row {row.number}: expected {width} cells, found {row.actual_columns}")
-    rows = np.delete(np.arange(len(cells) + len(ragged)), [row.number - 1 for row in ragged]) + 1
-    if cells[-1][-1].as_py().endswith("\n") and not text.rstrip().endswith('"'):
-        raise VmflError(f"{path}, row {rows[-1]}: a quotation mark is never closed")
-    cells = pa.table([pyarrow.compute.utf8_trim_whitespace(column) for column in cells.columns], names)
-    frame = cells.to_pandas(types_mapper=lambda _: TEXT).set_axis((header + [""] * width)[:width], axis=1)
-    return frame.set_axis(rows).loc[position + 2 :], delimiter
-
-
-def _find_header(text: str, required: Sequence[str]) -> tuple[str, list[list[str]], int]:
-    """The delimiter, the first rows, and which of them is the header: the one with most required names, then cells."""
-    tops = {}
-    for delimiter in DELIMITERS:
-        with suppress(csv.Error):  # a wrong delimiter can make a cell too long
-            tops[delimiter] = list(islice(csv.reader(io.StringIO(text[: 2**22]), delimiter=delimiter), HEADER_ROWS))
-
-    def merit(delimiter: str, position: int) -> tuple[int, int]:
-        names = [name for cell in tops[delimiter][position] if (name := column_key(cell))]
-        return len(set(required) & set(names)), len(names)
-
-    places = [(delimiter, position) for delimiter, top in tops.items() for position in range(len(top))]
-    if not places:
-        return ",", [[]], 0
-    delimiter, position = max(places, key=lambda place: merit(*place))
-    return delimiter, tops[delimiter], position

@@ -32,6 +32,8 @@ class Cache:
             *identity(task.data, task.test_data),
             task.label_column,
             task.client_column,
+            task.ignore_columns,
+            task.missing,
             task.image_size,
             task.regression,
         )
@@ -39,9 +41,15 @@ class Cache:
     def arrays(self, task: Task) -> Arrays:
         key = self.key(task)
         if key not in self._arrays:
-            columns = {"label": task.label_column, "client": task.client_column}
             self._arrays[key] = sources.load(
-                task.data, test=task.test_data, regression=task.regression, image_size=task.image_size, **columns
+                task.data,
+                test=task.test_data,
+                label=task.label_column,
+                client=task.client_column,
+                ignore=task.ignore_columns,
+                missing=task.missing,
+                regression=task.regression,
+                image_size=task.image_size,
             )
         return self._arrays[key]
 
