@@ -37,7 +37,7 @@ def read_delimited(path: Path, required: Sequence[str]) -> tuple[pd.DataFrame, s
     # The header and the rows may differ by delimiters at their ends.
     width = max(len(below[0]) if below else 0, len(list(dropwhile(lambda name: not name, header[::-1]))))
     if layout.delimiter == SPACES:
-        text = single_spaced(text)
+        text, width = single_spaced(text), len(header)
     frame = _cells(path, text, layout.delimiter, width, first_row)
     return frame.set_axis((header + [""] * width)[:width], axis=1), layout.delimiter
 

@@ -37,7 +37,7 @@ def find_layout(text: str, required: Sequence[str]) -> Layout:
     """The header is the row that has the `required` names. If there is none, the shape of the rows decides."""
     beginning = "".join(islice(io.StringIO(text[: 2**22]), 20 * HEADER_ROWS))  # a quoted cell may span lines
     tops = {delimiter: _first_rows(beginning, delimiter) for delimiter in DELIMITERS}
-    tops[SPACES] = _first_rows(single_spaced(beginning), SPACES)
+    tops[SPACES] = _with_aligned_names(_first_rows(single_spaced(beginning), SPACES))
     spaced_width = _usual_width(tops[SPACES])
 
     def merit(layout: Layout) -> tuple[int, bool, bool, int]:
@@ -69,6 +69,16 @@ def _first_rows(text: str, delimiter: str) -> list[Row]:
         for row in islice(csv.reader(io.StringIO(text), delimiter=delimiter), HEADER_ROWS):
             rows.append([cell.strip() for cell in row])
     return rows
+
+
+def _with_aligned_names(rows: list[Row]) -> list[Row]:
+    """Between spaces, NumPy writes a # before the names, and R writes no name above its row numbers."""
+    width = _usual_width(rows)
+    aligned = [row[1:] if row[:1] == ["#"] and len(row) == width + 1 else row for row in rows]
+    numbers = [row[0] for row in rows[1:] if row]
+    if numbers and len(rows[0]) == width - 1 and numbers == [str(number + 1) for number in range(len(numbers))]:
+        aligned[0] = ["", *rows[0]]
+    return aligned
 
 
 def _usual_width(rows: Sequence[Row]) -> int:

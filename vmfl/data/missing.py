@@ -99,8 +99,8 @@ def _drop(table: Table, gaps: pd.DataFrame) -> Table:
         return table
     if dropped.all():
         raise VmflError(
-            f"{table.source}: every row has a missing cell ({_counts(gaps)}); "
-            "use the task's `ignore_columns` or `missing: fill`"
+            f"{table.source}: every row has a missing cell ({_counts(gaps)}). "
+            "Gaps in features can be kept with `missing: fill`, or left out with `ignore_columns`"
         )
     log.warning(
         f"{table.source}: dropped {dropped.sum():,} of {len(dropped):,} rows for missing cells ({_counts(gaps)})"

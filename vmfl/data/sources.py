@@ -70,7 +70,7 @@ def load(
 def _tables(source: Any) -> list[Any]:
     """The tables that `source` holds, the training one first; none if it is another kind of data."""
     if not isinstance(source, str | os.PathLike):
-        return [source] if hasattr(source, "iloc") else []
+        return [source] if hasattr(source, "iloc") and source.ndim == 2 else []
     if source in KNOWN:
         return []
     path = Path(source)
