@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import yaml
 from same import assert_same_run
 from torch import nn
 
@@ -39,6 +40,7 @@ def test_the_default_and_that_training_is_the_same_either_way(train, server, def
         kind: train(SETTINGS | {"server": server, "eval.batchnorm": kind}) for kind in ("auto", "averaged", "fresh")
     }
     assert_same_run(runs["auto"], runs[default])
+    assert runs["auto"].summary["tasks"]["a"]["batchnorm"] == default
     averaged, fresh = runs["averaged"].state_dict("a"), runs["fresh"].state_dict("a")
     assert [name for name in fresh if not torch.equal(averaged[name], fresh[name])] == [
         "2.running_mean",
@@ -60,3 +62,12 @@ def test_a_layer_that_the_model_freezes_keeps_its_statistics(train):
 
     state = train(SETTINGS | {"server": "fedavgm", "tasks.a.model": lambda: Frozen(*model())}).state_dict("a")
     assert not state["2.running_mean"].any() and (state["2.running_var"] == 1).all()
+
+
+def test_a_run_saved_without_the_setting_goes_on_with_averaged_statistics(train):
+    settings = SETTINGS | {"server": "fedavgm", "eval.batchnorm": "averaged"}
+    path = train(settings | {"rounds": 3}).folder / "config.yaml"
+    saved = yaml.safe_load(path.read_bytes())
+    del saved["eval"]["batchnorm"]
+    path.write_text(yaml.safe_dump(saved, sort_keys=False))
+    assert_same_run(vmfl.resume(path.parent, {"tasks.a.model": model}, rounds=6, quiet=True), train(settings))

@@ -56,7 +56,7 @@ def test_buffers_are_averaged_whatever_the_server_rule(train, server):
     x = torch.cat([torch.tensor([-1.0, 1]).repeat(5), torch.tensor([3.0, 5]).repeat(15)])[:, None]
     model = nn.Sequential(nn.BatchNorm1d(1, momentum=1), nn.Linear(1, 2))
     config = own_clients(x, torch.arange(40) % 2, (torch.arange(40) >= 10).long(), model)
-    state = train({"server": server, "rounds": 3}, config).state_dict("t")
+    state = train({"server": server, "rounds": 3, "eval.batchnorm": "averaged"}, config).state_dict("t")
     assert state["0.running_mean"].item() == approx(3)
     assert state["0.running_var"].item() == approx((10 * 10 / 9 + 30 * 30 / 29) / 40)
     assert state["0.num_batches_tracked"].dtype == torch.int64 and state["0.num_batches_tracked"] == 3

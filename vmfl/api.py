@@ -134,6 +134,8 @@ def _resumed(settings: Mapping[str, Any], overrides: Overrides, folder: RunFolde
     for key, value in flattened(settings):
         if key not in overrides and str(value).startswith(OBJECT):
             raise VmflError(f"{key} was a Python object: give it again, as in vmfl.resume(folder, {{'{key}': ...}})")
+    # A run that was saved without this setting must go on as it began.
+    settings = {**settings, "eval": {"batchnorm": "averaged", **settings.get("eval", {})}}
     config = loading.configure(settings, overrides)
     summary = folder.summary()
     done, scored = summary.get("round", 0), any(name.endswith("/loss") for name in summary.get("final", ()))

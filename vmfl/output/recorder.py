@@ -16,7 +16,7 @@ from vmfl.output.clients import clients_csv
 from vmfl.output.folder import FORMAT, RunFolder, write_tensors, write_whole, write_yaml
 from vmfl.output.logs import Log
 from vmfl.output.text import cell
-from vmfl.simulation.batchnorm import published_weights
+from vmfl.simulation.batchnorm import published_weights, statistics_used
 from vmfl.simulation.clock import Status
 from vmfl.simulation.population import partition_labels
 from vmfl.utils.errors import VmflError, brief
@@ -76,18 +76,7 @@ class Recorder:
             last = run.state.final if row["round"] == run.state.round else {}  # it may have test scores too
             self._board.add_round(row | last, seconds_ago=run.state.seconds - row["seconds"])
         self._board.flush()
-        tasks = {
-            task.name: {
-                "classes": task.arrays.classes,
-                "columns": task.arrays.columns or None,
-                "cost": cost,
-            }
-            | {
-                "normalize": task.definition.normalize
-                and dict(zip(("mean", "std"), task.definition.normalize, strict=True))
-            }
-            for task, cost in zip(run.tasks, run.costs.tolist(), strict=True)
-        }
+        tasks = {task.name: _task_summary(run, number) for number, task in enumerate(run.tasks)}
         device = torch.cuda.get_device_name(run.device) if run.device.type == "cuda" else "cpu"
         hashes = self._file_hashes | self._hashes
         entries = {"versions": VERSIONS, "device": device, **execution(run), "hashes": hashes, "tasks": tasks}
@@ -165,6 +154,17 @@ class Recorder:
         }
         for name, picture in shown.items():
             self._board.add_picture(name, picture, run.state.round)
+
+
+def _task_summary(run: "Run", number: int) -> dict[str, Any]:
+    task, normalize = run.tasks[number], run.tasks[number].definition.normalize
+    return {
+        "classes": task.arrays.classes,
+        "columns": task.arrays.columns or None,
+        "cost": float(run.costs[number]),
+        "normalize": normalize and dict(zip(("mean", "std"), normalize, strict=True)),
+        "batchnorm": statistics_used(run, number),
+    }
 
 
 def _metric_columns(run: "Run") -> list[str]:

@@ -17,7 +17,17 @@ from vmfl.reports.runs import SavedRun
 from vmfl.utils.choices import OBJECT
 from vmfl.utils.errors import VmflError, unknown
 
-DATA_KEYS = ["data", "test_data", "label_column", "client_column", "image_size", "loss", "targets"]
+DATA_KEYS = [
+    "data",
+    "test_data",
+    "label_column",
+    "client_column",
+    "ignore_columns",
+    "missing",
+    "image_size",
+    "loss",
+    "targets",
+]
 METHOD_KEYS = ("variant", "policy", "server")
 SCORED_ON = "scored_on"  # a key beside the settings: scores on different data are never ranked or subtracted
 

@@ -17,13 +17,19 @@ SAMPLES = 2000
 _BATCH_SIZE = 100
 
 
+def statistics_used(run: Run, task: int) -> str | None:
+    """`fresh` or `averaged`, or None for a model that keeps no statistics."""
+    if not (run.training and _layers_with_statistics(run.tasks[task].model.factory.original)):
+        return None
+    setting, server = run.config.eval.batchnorm, run.rules[task].server
+    plain_fedavg = type(server) is FedAvg and server.lr == 1
+    return setting if setting != "auto" else "averaged" if plain_fedavg else "fresh"
+
+
 def published_weights(run: Run, state: State, task: int) -> Weights:
     """The task's global model in `state`. Training goes on from the averaged statistics, whatever this returns."""
-    weights, setting, server = state.weights(task), run.config.eval.batchnorm, run.rules[task].server
-    plain_fedavg = type(server) is FedAvg and server.lr == 1
-    if setting == "averaged" or (setting == "auto" and plain_fedavg) or not state.updated[task]:
-        return weights
-    if not _layers_with_statistics(run.tasks[task].model.factory.original):
+    weights = state.weights(task)
+    if not (len(weights.buffers) and state.updated[task] and statistics_used(run, task) == "fresh"):
         return weights
     if run.fresh_buffers.get(task, (None,))[0] is not weights.params:  # several evaluations may use the same weights
         run.fresh_buffers[task] = weights.params, _fresh_buffers(run, weights, task)
