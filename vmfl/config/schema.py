@@ -18,7 +18,7 @@ from vmfl.models import MODELS
 from vmfl.policies import POLICIES, MultiFedAvg
 from vmfl.policies.protocol import Policy
 from vmfl.utils.choices import OBJECT, Choice, Settings, choose, is_reference, placeholder
-from vmfl.utils.errors import VmflError, unknown
+from vmfl.utils.errors import UnknownName, VmflError, unknown
 
 MOST_CLIENTS = 10_000_000
 MOST_ROUNDS = 1_000_000
@@ -104,6 +104,7 @@ class Task(Settings):
     augment: Augment | None = None
     loss: Any = "cross_entropy"
     targets: Literal["classes", "values"] | None = None  # for a loss of the user's own
+    keep_ids: bool = True  # whole-number labels stay as they are if the model has an output for each
     metrics: dict[str, Any] = Field(default_factory=dict)
     weighting: Literal["samples", "batches", "uniform"] = "samples"
     init: Any = None
@@ -124,6 +125,8 @@ class Task(Settings):
         known = MODELS if info.field_name == "model" else LOSS_NAMES
         if callable(value) or (isinstance(value, str) and is_reference(value)):
             return value
+        if info.field_name == "loss" and (stock := re.fullmatch(r"(?:torch\.)?(?:nn\.)?([A-Z]\w*Loss)", str(value))):
+            return f"torch.nn:{stock[1]}"
         if str(value).lower() not in known:
             raise unknown(info.field_name, value, known)
         return value.lower()
@@ -273,6 +276,8 @@ def validated(model: type[T], given: Any, where: str = "") -> T:
         for part in (where, *problem["loc"])
         if part != "" and not re.search(r"\[|^constrained-|^(int|bool)$", str(part))
     ]
+    if isinstance(cause := problem.get("ctx", {}).get("error"), UnknownName):
+        raise UnknownName(cause.kind, cause.name, cause.advice, ".".join(filter(None, [*parts, cause.place])))
     text = problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
     if problem["type"] == "missing":
         text = "is required"

@@ -2,17 +2,32 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from vmfl.engine.python_state import faithful_copy
 from vmfl.utils.errors import VmflError
 from vmfl.utils.nested import map_tensors
 
 Metric = Callable[[Any, Tensor], Any]  # of (outputs, targets)
+
+# PyTorch's losses that compare each output with a target of its own.
+ON_PROBABILITIES = (nn.BCELoss, F.binary_cross_entropy)
+BINARY = (*ON_PROBABILITIES, nn.BCEWithLogitsLoss, F.binary_cross_entropy_with_logits)
+_DISTANCES = (
+    nn.MSELoss,
+    nn.L1Loss,
+    nn.SmoothL1Loss,
+    nn.HuberLoss,
+    F.mse_loss,
+    F.l1_loss,
+    F.smooth_l1_loss,
+    F.huber_loss,
+)
 
 
 @dataclass(frozen=True)
@@ -65,6 +80,34 @@ def cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
 def classes_second(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
     """For outputs [batch, classes, ...], as PyTorch's own losses take them."""
     return lambda outputs, targets: function(outputs.movedim(1, -1), targets)
+
+
+def is_among(function: Any, stock: tuple) -> bool:
+    """Whether it is one of these functions, with or without arguments set, or an instance of one of these classes."""
+    function = function.func if isinstance(function, partial) else function
+    return any(function is one or type(function) is one for one in stock)
+
+
+def with_matching_targets(function: Metric) -> Metric:
+    """PyTorch's elementwise losses need targets of the outputs' type and shape. Any other loss is left as it is.
+
+    Given outputs [batch, 1] and targets [batch], some would compare every output with every target.
+    """
+    return partial(_on_matching_targets, function) if is_among(function, (*BINARY, *_DISTANCES)) else function
+
+
+def _on_matching_targets(function: Metric, outputs: Tensor, targets: Tensor) -> Tensor:
+    if not pairs_up(outputs, targets):
+        if not is_among(function, BINARY) or targets.is_floating_point() or outputs.shape[:-1] != targets.shape:
+            raise VmflError("it needs one output for each target; if the labels are numbers, set `targets: values`")
+        targets = targets[..., None] == torch.arange(outputs.shape[-1], device=targets.device)  # an output a class
+    return function(outputs, targets.reshape(outputs.shape).to(outputs.dtype))
+
+
+def pairs_up(outputs: Tensor, targets: Tensor) -> bool:
+    """Whether they match number for number. A flat one can, but channels-first and channels-last images do not."""
+    axes = [[size for size in tensor.shape[1:] if size > 1] for tensor in (outputs, targets)]
+    return outputs.numel() == targets.numel() and (axes[0] == axes[1] or min(map(len, axes)) < 2)
 
 
 def threshold(loss: Callable[[Tensor, Tensor], Tensor], outputs: Tensor, targets: Tensor) -> float:

@@ -4,6 +4,7 @@ All of it is on the host. `task.py` puts it on a device.
 """
 
 import re
+from contextlib import suppress
 from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
@@ -16,14 +17,18 @@ from vmfl import models
 from vmfl.config.schema import Config, Normalize, Task
 from vmfl.data.arrays import Arrays
 from vmfl.data.feed import Feed, channels_first
+from vmfl.engine import losses
 from vmfl.engine.factory import CPU, ModuleFactory, try_on
 from vmfl.engine.generators import private_generators
 from vmfl.engine.losses import LOSSES, Loss, Metric, accuracy, classes_second, threshold
 from vmfl.engine.model import fixed_tensors
 from vmfl.engine.python_state import faithful_copy
-from vmfl.simulation.cache import Cache, digest, identity, load_weights
+from vmfl.simulation import labels
+from vmfl.simulation.cache import Cache, digest, identity
+from vmfl.simulation.initial_weights import load_weights, saved_classes
+from vmfl.simulation.own_functions import function_hash, own_function, own_metric, try_out
 from vmfl.utils import keys
-from vmfl.utils.choices import is_reference, load, source_hash
+from vmfl.utils.choices import is_reference, source_hash
 from vmfl.utils.errors import VmflError, brief, unknown
 from vmfl.utils.nested import map_tensors
 
@@ -42,28 +47,60 @@ class TaskDefinition:
             raise VmflError(
                 "augment would move the images but not their targets, which are images too: use only jitter"
             )
-        x, y = Feed(arrays.x_train[:_TRIED], arrays.y_train[:_TRIED], CPU, normalize=self.normalize).example(_TRIED)
-        self.sample = channels_first(x), y
+        self.sample = self._sample()
+        ids = labels.label_ids(arrays) if task.keep_ids else []
+        self._num_classes = self._outputs_to_build(ids)
+        self.kept_ids = ids if ids != list(range(len(ids))) and self._has_output_for(max(ids)) else []
+        if self.kept_ids:
+            self.arrays = labels.with_ids(arrays, ids)
+            self.sample = self._sample()
+
+    def _sample(self) -> tuple[Tensor, Tensor]:
+        feed = Feed(self.arrays.x_train[:_TRIED], self.arrays.y_train[:_TRIED], CPU, normalize=self.normalize)
+        x, y = feed.example(_TRIED)
+        return channels_first(x), y
+
+    def _outputs_to_build(self, ids: list[int]) -> int:
+        """The `num_classes` that the model's factory is given."""
+        task, classes, (x, y) = self.settings, self.arrays.classes, self.sample
+        if not classes:
+            return y[0].numel()
+        if len(classes) <= 2 and self._loss_is_among(losses.BINARY):
+            return y.shape[1] if y.dim() == 2 else 1
+        if ids and task.init is not None:  # the weights may know classes that this data lacks
+            saved = saved_classes(task.init, partial(models.build, task.model, tuple(x.shape[1:])), len(classes))
+            return saved if saved > max(ids) else len(classes)
+        return len(classes)
+
+    def _has_output_for(self, label: int) -> bool:
+        built_in = self.settings.model in models.MODELS
+        width = self._num_classes if built_in else labels.output_width(self._tried, _TRIED)
+        if width == 1 and self.settings.loss not in LOSSES:
+            width = 2  # one output stands for the classes 0 and 1
+        return label < width
+
+    def _loss_is_among(self, stock: tuple) -> bool:
+        return self.settings.loss not in LOSSES and losses.is_among(own_function(self.settings.loss), stock)
 
     @property
     def key(self) -> tuple:
         """Equal for definitions with the same data, model, loss and metrics."""
         task = self.settings
         code = identity(task.model, task.loss, *task.metrics.values())
-        return self.name, Cache.key(task), task.normalize, task.augment, tuple(task.metrics), code
+        classes = self._num_classes, bool(self.kept_ids)
+        return self.name, Cache.key(task), task.normalize, task.augment, tuple(task.metrics), code, classes
 
     def factory(self, config: Config) -> ModuleFactory:
         """Of the model that the run with this configuration starts from."""
-        task, (x, y) = config.tasks[self.name], self.sample
-        key = config.seed, Cache.key(task), task.normalize, identity(task.model, task.init)
+        task, x = config.tasks[self.name], self.sample[0]
+        key = config.seed, Cache.key(task), task.normalize, identity(task.model, task.init), self._num_classes
 
         def initialize(module: nn.Module) -> None:
             if task.init is not None:
                 load_weights(module, task.init)
 
         if self.cache.factories.get(self.name, (None,))[0] != key:
-            outputs = len(self.arrays.classes) if self.arrays.classes else y[0].numel()
-            build = partial(models.build, task.model, tuple(x.shape[1:]), outputs)
+            build = partial(models.build, task.model, tuple(x.shape[1:]), self._num_classes)
             seed = keys.derive(config.seed, "init", self.name)
             self.cache.factories[self.name] = key, ModuleFactory(build, seed, x, initialize)
         return self.cache.factories[self.name][1]
@@ -85,7 +122,7 @@ class TaskDefinition:
     def loss(self, device: torch.device) -> Loss:
         """A loss of the user's own is a new copy each time."""
         if self.settings.loss not in LOSSES:
-            return Loss(_callable(self.settings.loss, device), builtin=False).copy()
+            return Loss(losses.with_matching_targets(own_function(self.settings.loss, device)), builtin=False).copy()
         loss = LOSSES[self.settings.loss]
         second = self._scores_classes(1) and not self._scores_classes(-1)
         return Loss(classes_second(loss.function), builtin=True) if second else loss
@@ -100,7 +137,7 @@ class TaskDefinition:
     def metrics(self, device: torch.device) -> dict[str, Metric]:
         """What is evaluated. Finding that out also shows whether the model fits the data."""
         outputs, y, classes, loss = self._tried, self.sample[1], self.arrays.classes, self.loss(device)
-        one_each = isinstance(outputs, Tensor) and _pairs_up(outputs, y)
+        one_each = isinstance(outputs, Tensor) and losses.pairs_up(outputs, y)
         metrics: dict[str, Metric] = {"loss": loss}
         if self._scores_classes(-1) or self._scores_classes(1):
             metrics["accuracy"] = accuracy if self._scores_classes(-1) else classes_second(accuracy)
@@ -111,24 +148,43 @@ class TaskDefinition:
                 f"the model does not fit the data: {_TRIED} samples give {found}, and the labels need {wanted} "
                 "or a loss of your own"
             )
-        elif one_each and classes and len(classes) == 2:
+        elif one_each and self._has_two_classes():
             metrics["accuracy"] = partial(accuracy, threshold=threshold(self.loss(CPU).function, outputs, y))
-        own = {name: _callable(metric, CPU) for name, metric in self.settings.metrics.items()}
-        return metrics | {name: partial(_on_the_host, metric) for name, metric in own.items()}
+        return metrics | {name: own_metric(metric) for name, metric in self.settings.metrics.items()}
+
+    def _has_two_classes(self) -> bool:
+        """Under a binary loss, the values 0.0 and 1.0 count as classes too."""
+        arrays = self.arrays
+        if arrays.classes:
+            return len(arrays.classes) == 2
+        splits = arrays.y_train, arrays.y_test
+        return self._loss_is_among(losses.BINARY) and all(((y == 0) | (y == 1)).all() for y in splits)
+
+    def _trial(self, name: str, metric: Metric) -> tuple[Tensor, int]:
+        """A metric's values in a trial, and the number of samples that it was given."""
+        outputs, y = self._tried, self.sample[1]
+        try:
+            if name in self.settings.metrics:
+                with suppress(Exception):
+                    return try_out(metric, outputs, y), len(y)
+                # A metric such as AUC needs every class. It gets all the targets, and the few outputs over and over.
+                y = torch.tensor(self.arrays.y_train if self.config.eval.holdout else self.arrays.y_test)
+                rows = torch.arange(len(y)) % _TRIED
+                outputs = map_tensors(lambda one: one.detach()[rows] if one.shape[:1] == (_TRIED,) else one, outputs)
+            return try_out(metric, outputs, y), len(y)
+        except Exception as error:
+            given = f"outputs of shape {tuple(outputs.shape)}" if isinstance(outputs, Tensor) else "the outputs"
+            shapes = f"{given} and {y.dtype} targets of shape {tuple(y.shape)}"
+            raise VmflError(f"{name} fails on {shapes}: {brief(error)}") from error
 
     def check(self) -> None:
         """Raise whatever can be found without running the engine."""
-        outputs, y = self._tried, self.sample[1]
+        if self.settings.model in models.MODELS and self._loss_is_among(losses.ON_PROBABILITIES):
+            raise VmflError("BCELoss takes probabilities, and the built-in models give logits: use BCEWithLogitsLoss")
         for name, metric in self.metrics(CPU).items():
-            try:
-                with private_generators(CPU):
-                    values = torch.as_tensor(metric(outputs, y.clone()))
-            except Exception as error:
-                given = f"outputs of shape {tuple(outputs.shape)}" if isinstance(outputs, Tensor) else "the outputs"
-                shapes = f"{given} and {y.dtype} targets of shape {tuple(y.shape)}"
-                raise VmflError(f"{name} fails on {shapes}: {brief(error)}") from error
-            if values.dim() and values.numel() % _TRIED:
-                raise VmflError(f"{name} must give one number, or one for each sample, not {len(values)} for {_TRIED}")
+            values, samples = self._trial(name, metric)
+            if values.dim() and values.numel() % samples:
+                raise VmflError(f"{name} must give one number, or one for each sample, not {len(values)} for {samples}")
             if name == "loss" and not values.requires_grad:
                 raise VmflError("the loss has no gradient: it must follow from the model's parameters")
         parameters = self.factory(self.config).original.named_parameters()
@@ -143,7 +199,12 @@ class TaskDefinition:
         task = self.settings
         code = {"model": task.model, "loss": task.loss, **task.metrics}
         found = {name: source_hash(item) for name, item in code.items() if isinstance(item, str) and is_reference(item)}
+        found |= {
+            name: self._object_hash(name, item) for name, item in code.items() if name != "model" and callable(item)
+        }
         found["data"] = self.cache.hash(task)
+        if self.kept_ids:
+            found["data"] = digest(np.frombuffer(found["data"].encode(), np.uint8), np.array(self.kept_ids, np.int64))
         module = None if task.model in models.MODELS else self.factory(self.config).original
         frozen = [] if module is None else fixed_tensors(module).values()  # a checkpoint holds all its other weights
         rounded = (tensor.float() if tensor.is_floating_point() else tensor for tensor in frozen)
@@ -152,30 +213,19 @@ class TaskDefinition:
             found["model"] = digest(np.frombuffer(re.sub(r"0x\w+", "", repr(module)).encode(), np.uint8))
         return {f"{self.name}/{name}": value for name, value in found.items()}
 
-
-def _pairs_up(outputs: Tensor, targets: Tensor) -> bool:
-    """Whether they match number for number. A flat one can, but channels-first and channels-last images do not."""
-    axes = [[size for size in tensor.shape[1:] if size > 1] for tensor in (outputs, targets)]
-    return outputs.numel() == targets.numel() and (axes[0] == axes[1] or min(map(len, axes)) < 2)
-
-
-def _on_the_host(metric: Metric, outputs: Any, targets: Tensor) -> Any:
-    """So that a user's metric may use NumPy, whatever the device."""
-    return metric(*map_tensors(lambda tensor: tensor.detach().cpu(), (outputs, targets)))
-
-
-def _callable(given: Any, device: torch.device) -> Any:
-    function = load(given) if isinstance(given, str) else given
-    if not callable(function):
-        raise VmflError(f"{given} is not a function of (outputs, targets)")
-    return faithful_copy(function).to(device) if isinstance(function, nn.Module) else function
+    def _object_hash(self, name: str, given: Any) -> str:
+        """Of a loss or a metric that was given as a Python object, and so has no file to go by."""
+        if name == "loss":  # it is tried as a copy, since training must start from the state that it was given in
+            return function_hash(faithful_copy(own_function(given)), partial(self._trial, name))
+        return function_hash(own_function(given), lambda function: self._trial(name, own_metric(function)))
 
 
 def _normalization(task: Task, arrays: Arrays) -> tuple[list[float], list[float]] | None:
     """A mean and a deviation for each channel or column."""
     x = arrays.x_train
     if task.normalize is False or (task.normalize is None and not (arrays.is_image or arrays.columns)):
-        return None
+        needs_floats = task.model in models.MODELS and x.dtype != np.float32 and not arrays.is_image
+        return ([0.0], [1.0]) if needs_floats else None  # which changes only the type
     if isinstance(task.normalize, Normalize):
         if not {len(task.normalize.mean), len(task.normalize.std)} <= {1, x.shape[-1]}:
             raise VmflError(f"normalize needs 1 or {x.shape[-1]} values for mean and for std")

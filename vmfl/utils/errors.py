@@ -8,6 +8,17 @@ class VmflError(ValueError):
     """Bad input, or a job that cannot be done. The command prints the message alone, without a traceback."""
 
 
+class UnknownName(VmflError):
+    """A key, or the name of a choice, that does not exist. `place` is the dotted key under which it was given."""
+
+    def __init__(self, kind: str, name: str, advice: str, place: str = "") -> None:
+        super().__init__(kind, name, advice, place)
+        self.kind, self.name, self.advice, self.place = kind, name, advice, place
+
+    def __str__(self) -> str:
+        return f"{self.place}: " * bool(self.place) + f"unknown {self.kind} '{self.name}': {self.advice}"
+
+
 class Stopped(SystemExit):
     """Ctrl-C or SIGTERM ended a job, and its state is saved."""
 
@@ -21,7 +32,7 @@ def unknown(kind: str, name: object, options: Iterable[str]) -> VmflError:
     known = sorted(options)
     near = get_close_matches(str(name).lower(), known, n=1)
     hint = f"did you mean '{near[0]}'?" if near else f"choose from {', '.join(known)}" if known else "there are none"
-    return VmflError(f"unknown {kind} '{name}': {hint}")
+    return UnknownName(kind, str(name), hint)
 
 
 def brief(error: BaseException) -> str:
