@@ -53,6 +53,18 @@ def test_a_model_may_view_what_it_makes_of_grey_images(tmp_path, fast):
     assert results[0].final["grey/loss"] == approx(results[1].final["grey/loss"])
 
 
+@pytest.mark.parametrize("attribute", ["calls", "size", "_hidden"])
+def test_a_policy_is_immutable(train, attribute):
+    class Counting(vmfl.Policy):
+        size: int = 1
+
+        def select(self, state, view, key):
+            setattr(self, attribute, 2)
+
+    with pytest.raises(vmfl.VmflError, match=f"Counting cannot set self.{attribute}: policies .* are immutable"):
+        train({"policy": Counting})
+
+
 def test_a_server_rule_of_ones_own(train):
     class Half(vmfl.ServerRule):
         def step(self, state, params, update):

@@ -6,48 +6,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from vmfl.config.conflicts import refuse_overruled
+from vmfl.config.hints import hint
 from vmfl.config.schema import CHOICES, PATH_KEYS, Config, validated
+from vmfl.config.yaml_text import parse
 from vmfl.data.sources import KNOWN
 from vmfl.utils.choices import OBJECT
-from vmfl.utils.errors import VmflError, unknown
+from vmfl.utils.errors import UnknownName, VmflError, unknown
 
 Source = str | os.PathLike | Mapping[str, Any] | None
 Overrides = Mapping[str, Any]
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a key given twice, and reads 1e-3 and 010 as people mean them."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key.value, str) and key.value != "<<":
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
-                seen.add(key.value)
-                key.tag = "tag:yaml.org,2002:str"
-        return super().construct_mapping(node, deep)
-
-    def construct_yaml_int(self, node: yaml.ScalarNode) -> int:
-        return int(node.value) if node.value.isdigit() else super().construct_yaml_int(node)
-
-
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
-)
-
-
-def parse(text: str | bytes, where: object) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark and isinstance(text, bytes) else ""
-        raise VmflError(f"{where}{line}: not valid YAML: {error.problem}") from None
-    except yaml.YAMLError:
-        raise VmflError(f"{where}: not a text file in UTF-8") from None
 
 
 def presets() -> dict[str, Path]:
@@ -85,7 +53,7 @@ def _read(source: Source, parents: tuple[Path, ...]) -> dict[str, Any]:
     if "extends" not in settings:
         return settings
     inherited = _read(str(settings.pop("extends")), parents)
-    return overridden({key: value for key, value in inherited.items() if key != "sweep"}, settings)
+    return _merged({key: value for key, value in inherited.items() if key != "sweep"}, settings)
 
 
 def _anchored(key: str, value: Any, folder: Path) -> Any:
@@ -109,6 +77,11 @@ def _anchored(key: str, value: Any, folder: Path) -> Any:
 
 def overridden(settings: Mapping[str, Any], overrides: Overrides) -> dict[str, Any]:
     """A copy with each dotted key set. Mappings merge; a choice given another name starts from its defaults."""
+    refuse_overruled(settings, overrides)
+    return _merged(settings, overrides)
+
+
+def _merged(settings: Mapping[str, Any], overrides: Overrides) -> dict[str, Any]:
     result = dict(settings)
     if "participation" in overrides:
         result.pop("per_round", None)
@@ -141,4 +114,8 @@ def _set(old: Any, path: list[str], value: Any, where: tuple[str, ...]) -> Any:
 
 
 def configure(settings: Mapping[str, Any], overrides: Overrides | None = None) -> Config:
-    return validated(Config, {k: v for k, v in overridden(settings, overrides or {}).items() if k != "sweep"})
+    given = {key: value for key, value in overridden(settings, overrides or {}).items() if key != "sweep"}
+    try:
+        return validated(Config, given)
+    except UnknownName as error:
+        raise UnknownName(error.kind, error.name, hint(error) or error.advice, error.place) from None

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from vmfl.config.conflicts import refuse_conflicts
 from vmfl.config.schema import Config
 from vmfl.experiment import limits
 from vmfl.simulation.cache import Cache
@@ -53,19 +54,25 @@ def tasks_of(config: Config, cache: Cache, device: torch.device) -> list[SharedT
     return tasks
 
 
-def group(members: Sequence[Member], cache: Cache, training: bool, workers: int = 0) -> list[Stack]:
+def group(
+    members: Sequence[Member], cache: Cache, training: bool, workers: int = 0, resuming: bool = False
+) -> list[Stack]:
     """Check every run as far as that can be done without training, and put those together that can share a stack.
 
     There is a stack for each of the `workers`, if there are that many runs. With none, the stacks will run in this
     process, so the runs that are built for the check are kept for that, as far as memory allows.
     """
+    members = [Member(with_clients(config, cache), folder) for config, folder in members]
+    if resuming:
+        members = [Member(_with_stored_labels(config, cache), folder) for config, folder in members]
+    else:
+        refuse_conflicts([member.config for member in members])
     groups: dict[tuple, list[Member]] = {}
     shared: dict[tuple, list[SharedTask]] = {}
     checked: set[tuple] = set()
     built: dict[Path, Run] = {}
     room = 0 if workers else limits.available() // 4
     for config, folder in members:
-        config = with_clients(config, cache)
         device = torch.device("cpu") if workers else pick_device(config.device)
         tasks = tasks_of(config, cache, device)
         key: tuple = (config.device,)
@@ -99,6 +106,16 @@ def group(members: Sequence[Member], cache: Cache, training: bool, workers: int 
             runs = {i: built[member.folder] for i, member in enumerate(batch) if member.folder in built}
             stacks.append(Stack(batch, training, data + each * len(batch), runs))
     return stacks
+
+
+def _with_stored_labels(config: Config, cache: Cache) -> Config:
+    """A stored run without the setting `keep_ids` was trained on renumbered labels, and must go on with them."""
+    tasks = dict(config.tasks)
+    for name, task in config.tasks.items():
+        with about(name):
+            if "keep_ids" not in task.model_fields_set and TaskDefinition(name, config, cache).kept_ids:
+                tasks[name] = task.model_copy(update={"keep_ids": False})
+    return config.model_copy(update={"tasks": tasks})
 
 
 def _run_bytes(config: Config, tasks: Sequence[SharedTask], training: bool) -> int:
