@@ -32,7 +32,7 @@ def test_a_studys_table_has_each_runs_own_figures(tmp_path):
     (tmp_path / "cache").mkdir()
     x, y = np.random.default_rng(0).integers(256, size=(60, 4, 4, 1), dtype=np.uint8), np.arange(60) % 10
     np.savez(tmp_path / "cache" / "mnist.npz", x_train=x, y_train=y, x_test=x, y_test=y)
-    variants = {"few": {"clients": 10, "local.epochs": 1}}
+    variants = {"few": {"clients": 10, "local.epochs": 1, "stragglers.share": 0}}
     sweep = vmfl.sweep("fedprox-clients", variants=variants, seeds=2, out=tmp_path / "sweep", quiet=True)
     studies.run("fedprox-clients", sweep.folder)  # which finds nothing left to do
     studies.keep("fedprox-clients", sweep.folder, tmp_path)
