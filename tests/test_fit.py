@@ -174,6 +174,7 @@ PAIRS = {
     "code": [lambda out, y: F.cross_entropy(out, y) + 1, lambda out, y: F.cross_entropy(out, y) * 1],
     "partial": [partial(F.cross_entropy, label_smoothing=share) for share in (0, 0.5)],
     "object": [Scaled(1), Scaled(2)],
+    "class attribute": [type("Own", (), {"factor": factor, "__call__": Scaled.__call__}) for factor in (1, 2)],
 }
 
 

@@ -76,8 +76,9 @@ def _contents(function: Any) -> dict[str, str]:
     """A text for each value that can be reached from the function, by the path to it."""
     owner = getattr(function, "__self__", function)
     kinds = () if isinstance(owner, (nn.Module, partial)) else reversed(type(owner).__mro__)
-    methods = {name: one for kind in kinds for name, one in vars(kind).items() if isinstance(one, FunctionType)}
-    texts = describe(root := (function, methods), outside=True)
+    members = {name: one for kind in kinds for name, one in vars(kind).items()}  # of a callable object's class
+    members = {name: one for name, one in members.items() if name == "__call__" or not name.startswith("__")}
+    texts = describe(root := (function, members), outside=True)
     for path, value in reachable(root, outside=True):
         if isinstance(value, Tensor) and path not in texts:  # a module's parameter or buffer
             texts |= describe(value.detach(), path)
