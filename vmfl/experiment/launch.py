@@ -59,7 +59,7 @@ class Experiment:
             for entry in self.entries
             if not existing or RunFolder(existing / entry.name).has_work(entry.config.rounds)
         ]
-        self.stacks: list[Stack] = stacks.group(members, self.cache, self.mode == "train", self.workers)
+        self.stacks: list[Stack] = stacks.group(members, self.cache, self.mode == "train", self.workers, bool(existing))
         settled = {member.folder: member.config for one in self.stacks for member in one.members}
         self.entries = [entry._replace(config=settled.get(Path(entry.name), entry.config)) for entry in self.entries]
 
@@ -160,8 +160,6 @@ class Experiment:
             self.display.say(
                 f"Task {name}: data {data} ({len(arrays.y_train):,} samples, {kind}; {how}), model {model}"
             )
-        if len({task.cost is None for task in config.tasks.values()}) > 1:
-            log.warning("a cost that is left out is in FLOPs per sample: give all costs, or the others in FLOPs too")
         device = "the cluster's" if self.scheduler else pick_device(config.device)
         setting = f"{config.clients:,} clients, {config.slots(config.clients):,} a round, {config.rounds:,} rounds"
         setting += f", policy {config.policy.described()['name']}"

@@ -27,6 +27,7 @@ DATA_KEYS = [
     "image_size",
     "loss",
     "targets",
+    "keep_ids",
 ]
 METHOD_KEYS = ("variant", "policy", "server")
 SCORED_ON = "scored_on"  # a key beside the settings: scores on different data are never ranked or subtracted

@@ -11,6 +11,7 @@ from zipfile import BadZipFile
 import pandas as pd
 import yaml
 
+from vmfl.config.yaml_text import parse
 from vmfl.output.folder import RunFolder
 from vmfl.output.results import original_text, scored_on
 from vmfl.reports.settings import completed
@@ -68,7 +69,7 @@ def read_run(folder: Path) -> SavedRun:
     with reading(folder / "summary.json"):
         status = summary["status"]
     with reading(folder / "config.yaml") as path:
-        saved = yaml.safe_load(path.read_bytes())
+        saved = parse(path.read_bytes(), path)
         seed, tasks, config = saved["seed"], list(saved["tasks"]), completed(saved)
     with reading(folder / "metrics.csv") as path:
         return SavedRun(folder, seed, status, tasks, config, summary, read_metrics(path))

@@ -1,18 +1,14 @@
 """What an experiment reads or builds once, however many runs use it."""
 
 import hashlib
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch import nn
 
 from vmfl.config.schema import Task
 from vmfl.data import sources
 from vmfl.data.arrays import Arrays
 from vmfl.engine.factory import ModuleFactory
-from vmfl.utils.errors import VmflError
 
 
 def identity(*values: Any) -> tuple:
@@ -66,16 +62,3 @@ def digest(*arrays: np.ndarray) -> str:
     for array in arrays:
         hashed.update(np.ascontiguousarray(array).data)
     return hashed.hexdigest()[:16]
-
-
-def load_weights(module: nn.Module, source: Any) -> None:
-    if isinstance(source, str) and not Path(source).is_file():
-        raise VmflError(f"init: no such file: {source}")
-    try:
-        weights = torch.load(source, map_location="cpu", weights_only=True) if isinstance(source, str) else source
-    except Exception as error:
-        raise VmflError(f"init: {source} is not a plain state_dict saved with torch.save") from error
-    try:
-        module.load_state_dict(weights)
-    except (RuntimeError, TypeError) as error:
-        raise VmflError(f"init does not fit the model: {' '.join(str(error).split())[:300]}") from error

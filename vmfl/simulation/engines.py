@@ -93,7 +93,7 @@ def _trainer(runs: Sequence[Run], number: int, saved: Mapping[str, Any]) -> Trai
     switched_off = config.engine.without if config.engine.fast else fast.ACCELERATIONS
     execution = Execution(
         width=saved.get("width", config.engine.chunk),
-        without=tuple(saved.get("without", switched_off)),
+        without=tuple(dict.fromkeys([*switched_off, *saved.get("without", ())])),
         padded=saved.get("padded", True),
         plain=saved.get("plain", False),
     )
