@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vmfl.data.feed import channels_first
 from vmfl.engine.acceleration import Acceleration, Unsupported
 from vmfl.engine.batches import Call, gather
 from vmfl.engine.chunk import Chunk, ChunkTrainer, StepLoop, some_lanes
@@ -145,7 +146,9 @@ def _table(chunk: Chunk) -> InputTable | None:
         return table
     samples = int(lanes.sizes.sum())
     reused = lanes.seen(trainer.extent.batch_size).sum() > 2 * samples and not feed.augment
-    if not (reused and samples * feed.sample_bytes <= _TABLE_BYTES and feed.shaped(feed.x).is_contiguous()):
+    # Rows that are looked up come out channels-first, so that must be the layout which the step was recorded with.
+    as_recorded = feed.shaped(feed.x).is_contiguous() and trainer.step.forward.arrange_inputs is channels_first
+    if not (reused and as_recorded and samples * feed.sample_bytes <= _TABLE_BYTES):
         return None
     rows = lanes.samples[ranges(lanes.first, lanes.sizes)].astype(np.int64, copy=False)
     return InputTable(feed.shaped(feed.decode(torch.from_numpy(rows))), starts(lanes.sizes))
