@@ -3,6 +3,8 @@
 import random
 import threading
 import warnings
+import weakref
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -35,7 +37,7 @@ def seeded(build):
 
 def by_hand(model, xs, ys, loss=F.cross_entropy):
     """The final state_dict, and its mean loss in evaluation."""
-    state = {name: value.clone() for name, value in model.state_dict().items()}
+    state = {name: value.clone() for name, value in model.train().state_dict().items()}
     for _ in range(ROUNDS):
         mean = dict.fromkeys(state, 0)
         for x, y in zip(xs, ys, strict=True):
@@ -193,6 +195,57 @@ def a_flag_for_the_first_batch(net):
     return hidden
 
 
+def a_counter_in_a_slot(net):
+    net.schedule = Schedule()
+
+    def hidden(x):
+        net.schedule.step += net.training
+        return net.first(x) * (1 if net.schedule.step < 20 else 0.5)
+
+    return hidden
+
+
+@dataclass(slots=True)
+class Schedule:
+    step: int = 0
+
+
+def a_branch_at_one_odd_size(net):
+    return lambda x: net.first(x).sin() if len(x) == 6 else net.first(x)
+
+
+def stale_gradients_and_a_hook(net):
+    net.first(torch.ones(1, 12)).sum().backward()
+    a_hook_on_a_parameter(net)
+
+
+def a_weak_reference(net):
+    parent = weakref.ref(net)
+    return lambda x: parent().first(x) * (1 if parent().training else 2)
+
+
+def in_evaluation_mode(net):
+    net.eval()
+
+
+def unusual_buffers(net):
+    net.register_buffer("expanded", torch.arange(16.0).expand(2, 16), persistent=False)
+    return lambda x: net.first(x) + net.expanded[1].cos()
+
+
+def a_cache_for_evaluation(net):
+    """As some attention layers keep their table of biases."""
+    net.cached = None
+
+    def hidden(x):
+        if net.training or net.cached is None:
+            weight = net.first.weight.tanh()
+            net.cached = None if net.training else weight
+        return F.linear(x, weight if net.training else net.cached, net.first.bias)
+
+    return hidden
+
+
 class Merging(nn.Linear):
     """It derives a weight when it is put in evaluation mode, as layers with low-rank adapters do."""
 
@@ -240,6 +293,7 @@ def nets(*setups):
 
 
 STACKED = nets(a_lambda_around_a_layer, a_feature_hook, a_global_feature_hook, a_cache, a_huge_integer)
+STACKED |= nets(a_weak_reference, in_evaluation_mode, unusual_buffers, a_cache_for_evaluation)
 STACKED |= nets(a_number_from_the_batch_size) | {
     "merging": (lambda: Merging(12, 3), VECTOR),
     "float64": (Doubles, VECTOR),
@@ -250,7 +304,8 @@ STACKED |= nets(a_number_from_the_batch_size) | {
 }
 PLAIN = nets(a_list_of_parameters, a_hook_on_a_parameter, a_hook_after_accumulation, a_hook_on_an_activation)
 PLAIN |= nets(a_hook_on_a_module, a_branch_on_the_batch_size, a_counter_in_a_closure, a_counter_in_a_dict)
-PLAIN |= nets(a_memory_of_the_last_batch, a_flag_for_the_first_batch)
+PLAIN |= nets(a_memory_of_the_last_batch, a_flag_for_the_first_batch, a_counter_in_a_slot)
+PLAIN |= nets(a_branch_at_one_odd_size, stale_gradients_and_a_hook)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -299,6 +354,55 @@ def test_the_seeds_of_a_sweep_share_no_python_state(given, train, tmp_path):
     sweep = vmfl.sweep(config, seeds=2, out=tmp_path / "sweep", quiet=True)
     for seed, run in enumerate(sweep.runs):
         torch.testing.assert_close(run.state_dict("t"), train({"seed": seed}, config).state_dict("t"))
+
+
+def test_a_sweep_scores_each_seed_with_its_own_weights_despite_a_cache(train, tmp_path):
+    config = configuration(partial(Net, a_cache_for_evaluation), *clients(VECTOR), loss=F.cross_entropy)
+    for seed, run in enumerate(vmfl.sweep(config, seeds=3, out=tmp_path / "sweep", quiet=True).runs):
+        assert run.final["t/loss"] == pytest.approx(train({"seed": seed}, config).final["t/loss"], rel=1e-4)
+
+
+def test_seeds_with_other_hidden_constants_share_no_stack(train, tmp_path):
+    def traced():
+        gain = torch.rand(16)
+        with warnings.catch_warnings(action="ignore"):
+            return torch.jit.trace(Net(lambda net: lambda x: net.first(x) * gain), torch.ones(2, 12))
+
+    config = configuration(traced, *clients(VECTOR))
+    for seed, run in enumerate(vmfl.sweep(config, seeds=2, out=tmp_path / "sweep", quiet=True).runs):
+        torch.testing.assert_close(run.state_dict("t"), train({"seed": seed}, config).state_dict("t"))
+
+
+@pytest.mark.parametrize("reads", ["parameters", "features", "nothing"])
+def test_a_loss_that_reads_the_given_module_is_refused(reads, train):
+    model = Net(a_feature_hook)
+    penalties = {
+        "parameters": lambda: model.first.weight.square().sum(),
+        "features": lambda: model.features["first"].square().mean(),
+        "nothing": lambda: 0 * model.first.in_features,
+    }
+    config = configuration(model, *clients(VECTOR), loss=lambda o, y: F.cross_entropy(o, y) + penalties[reads]())
+    if reads == "nothing":
+        assert train(None, config).status == "finished"
+    else:
+        with pytest.raises(vmfl.VmflError, match="the loss reads the model that was given"):
+            train(None, config)
+
+
+def test_a_loss_that_counts_its_steps_in_a_buffer(train):
+    class Annealed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("steps", torch.zeros(()))
+
+        def forward(self, outputs, targets):
+            self.steps += 1
+            return F.cross_entropy(outputs, targets) / (1 + self.steps / 20)
+
+    factory = seeded(lambda: nn.Linear(12, 3))
+    result = train(None, configuration(factory, *clients(VECTOR), loss=Annealed()))
+    expected, _ = by_hand(factory(), *clients(VECTOR), Annealed())
+    torch.testing.assert_close(result.state_dict("t"), expected, atol=2e-6, rtol=0)
 
 
 def test_a_module_that_reaches_itself_through_a_global_variable_is_refused(train):

@@ -120,7 +120,7 @@ def waking_hook():
     """Its gradient hook wakes at step 50. The count is kept where no survey can look: in the environment."""
 
     def count(module, inputs, outputs):
-        if outputs.requires_grad and int(os.environ["STEPS"]) >= 50:
+        if int(os.environ["STEPS"]) >= 50 and outputs.requires_grad:
             outputs.register_hook(lambda gradient: 0.5 * gradient)
 
     model = nn.Sequential(nn.Linear(8, 6), nn.Tanh(), nn.Linear(6, 3))

@@ -136,7 +136,8 @@ def test_chunks_halve_when_memory_runs_out(monkeypatch, caplog):
 def test_the_gpu_gives_the_plain_loops_result(name, options, caplog):
     lanes = make_lanes(SIZES[:4], 8, epochs=2, lr=0.02, momentum=0.5, weight_decay=0.01, prox_mu=0.1)
     assert_matches_plain_loop(*zoo.case(*zoo.BATCHABLE[name], sum(SIZES)), lanes, 8, device="cuda", **options)
-    assert not caplog.records
+    # The causal encoder reads its mask at each step, which no graph can do.
+    assert all(name == "causal" and "without cuda_graphs" in line for line in caplog.messages)
 
 
 @pytest.mark.gpu

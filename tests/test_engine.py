@@ -221,20 +221,20 @@ def test_a_lane_that_blows_up_is_left_out():
 
 @pytest.mark.parametrize("path", PATHS)
 def test_bf16_activations_really_are_bf16(path, caplog):
-    class Checked(nn.Sequential):
+    class Telling(nn.Sequential):
+        """Its scores tell in how many layers the activations were bf16."""
+
         def forward(self, x):
+            lowered = 0
             for layer in self:
                 x = layer(x)
-                seen.add(x.dtype)
-            return x
+                lowered += x.dtype == torch.bfloat16
+            return 0 * x + lowered * torch.eye(3)[0]
 
-    seen = set()
-    case = zoo.case(lambda: Checked(nn.Linear(64, 16), nn.LayerNorm(16), nn.Linear(16, 3)), zoo.VECTOR, 40)
+    module, x, y = zoo.case(lambda: Telling(nn.Linear(64, 16), nn.LayerNorm(16), nn.Linear(16, 3)), zoo.VECTOR, 40)
     lanes = make_lanes([16, 24], 8)
-    trainer = make_trainer(*case, lanes, 8, bf16=True, **PATHS[path])
-    seen.clear()
-    run(trainer, lanes)
-    assert seen == {torch.bfloat16} and not caplog.records
+    trained = run(make_trainer(module, x, 0 * y, lanes, 8, bf16=True, **PATHS[path]), lanes)
+    assert trained.lanes.loss.tolist() == pytest.approx([np.log(1 + 2 * np.exp(-3))] * 2) and not caplog.records
 
 
 @pytest.mark.parametrize("path", PATHS)

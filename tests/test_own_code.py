@@ -141,7 +141,7 @@ def test_natural_clients_are_matched_across_tables_by_name(train, tmp_path):
         | {"clients": None, "partition": "natural", "speeds": {"name": "table", "path": tmp_path / "devices.csv"}}
     )
     held = result.clients.query("samples > 0")
-    expected = [["'=x", "a", 3], ["007", "a", 1], ["7", "a", 2.5], ["7", "b", 2.5], ["new", "b", 4]]
+    expected = [["007", "a", 1], ["7", "a", 2.5], ["7", "b", 2.5], ["=x", "a", 3], ["new", "b", 4]]
     assert sorted(held[["name", "task", "speed"]].values.tolist()) == expected
     assert len(result.selections.merge(held, on=["client", "task"])) == 24
 

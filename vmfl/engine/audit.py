@@ -139,7 +139,10 @@ class Audit:
         errors, rounding = differences(found), np.zeros_like(allowed)
         for shake in (sign * shake for shake in tolerance.shakes for sign in (1, -1)):
             if (errors > allowed + ROUNDING_MARGIN * rounding).any():
-                rounding = np.maximum(rounding, differences(self._plain(i, shake)))
+                shaken = self._plain(i, shake)
+                # Rounding cannot yet show in the first loss. If that has moved, the model has state of its own.
+                if torch.allclose(shaken[LOSSES][:1], expected[LOSSES][:1], tolerance.each, tolerance.each):
+                    rounding = np.maximum(rounding, differences(shaken))
         error = float(np.linalg.norm(errors[:-1][is_param])) / max(whole, all_last_bits / FP32.each)
         excess = errors > allowed + ROUNDING_MARGIN * rounding
         if not excess.any():
@@ -159,9 +162,13 @@ def _audited_chunks(tasks: Sequence[ChunkTask], lanes: Lanes) -> Iterator[Lanes]
     sizes = lanes.sizes[index]
     last_batch = (sizes - 1) % batch_size + 1
     shortest = np.argmin(np.where(last_batch > 1, last_batch, batch_size + 1))
+    largest, group = np.argmax(sizes), lanes.group[index]
+    of_other_runs = group != group[largest]
+    by_size = np.argsort(sizes)
+    by_size = by_size[of_other_runs[by_size]] if of_other_runs.any() else by_size
     # After one step, rounding has had no time to grow, so that lane shows the smallest errors.
-    picks = [(np.argmax(sizes), STEPS), (np.argsort(sizes)[len(sizes) // 2], 1)]
-    if last_batch[shortest] < last_batch[picks[0][0]] or last_batch[picks[0][0]] == 1:
+    picks = [(largest, STEPS), (by_size[len(by_size) // 2], 1)]
+    if last_batch[shortest] < last_batch[largest] or last_batch[largest] == 1:
         picks.append((shortest, 2))
     if (last_batch == 1).any():  # a lone sample takes other code in many layers
         picks.append((np.argmin(last_batch), 2))

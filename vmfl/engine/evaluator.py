@@ -20,10 +20,11 @@ from vmfl.engine.model import Weights
 from vmfl.engine.plain import PlainLoop
 from vmfl.engine.precision import without_tf32
 from vmfl.engine.predictor import Predictor
+from vmfl.engine.python_state import tensors_within
 from vmfl.engine.trainer import Trainer
 from vmfl.engine.workers import Workers, WorkItem
 from vmfl.utils.errors import brief
-from vmfl.utils.nested import leaves, map_tensors, tensors_in
+from vmfl.utils.nested import leaves, map_tensors
 
 log = logging.getLogger("vmfl")
 _BATCH_BYTES = {"cpu": 3 * 2**18, "cuda": 2**29}
@@ -53,7 +54,8 @@ class Evaluator:
         self._accelerations = accelerations(feed.device.type, trainer.execution.without) if trainer.path else []
         for acceleration in self._accelerations:
             predictor = acceleration.evaluation(predictor)
-        self._levels = [predictor, bare]  # the first is in use; with none left, the plain module is
+        # The first is in use. With none left, the plain module is.
+        self._levels = [] if self.properties.caches_in_eval else [predictor, bare]
         self._audited: dict[bool, int] = {}  # the last round, by whether several runs were stacked
         self._joins: bool | None = None
 
@@ -90,6 +92,8 @@ class Evaluator:
         alone = not (predictor and self.properties.thread_safe) or self.properties.draws_in_eval
         whole = custom and self._outputs_join(runs[0], feed)
 
+        plain_models = [] if predictor else [self._plain(self.trainer.evaluation_loop(run.module), run) for run in runs]
+
         def measure(outputs: Any, y: Tensor) -> dict[str, Tensor]:
             given, found = (as_expected(outputs), y), {}
             for name, metric in metrics.items():
@@ -106,7 +110,8 @@ class Evaluator:
 
         @torch.no_grad()
         def work(edges: list[int]) -> list[Any]:
-            models, y = [self._bound(predictor, stack) for stack in stacks], targets[edges[0] : edges[-1]]
+            models = [self._bound(predictor, stack) for stack in stacks] if predictor else plain_models
+            y = targets[edges[0] : edges[-1]]
             outputs = map(_joined, zip(*([*through(models, *batch)] for batch in pairwise(edges)), strict=True))
             return [
                 output if whole else measure(output, y.repeat_interleave(len(stack), 0) if stack[1:] else y)
@@ -158,11 +163,11 @@ class Evaluator:
         plain = self.trainer.reference(stack[-1].module)
         with private_generators(x.device), without_tf32(x.device):
             seed_generators(0, x.device)
-            expected = tensors_in(self._plain(plain, stack[-1])(x.clone()))
+            expected = tensors_within(self._plain(plain, stack[-1])(x.clone()))
             try:
                 seed_generators(0, x.device)
                 outputs = self._bound(predictor, stack)(x.clone())
-                found = tensors_in(outputs[len(stack) - 1 :: len(stack)] if stack[1:] else outputs)
+                found = tensors_within(outputs[len(stack) - 1 :: len(stack)] if stack[1:] else outputs)
                 for one, other in zip(found, expected, strict=True):
                     gap, size = (one.double() - other.double()).norm(), other.double().norm()
                     if size.isfinite() and not gap <= _TOLERANCE[predictor.forward.bf16] * size:
@@ -173,10 +178,8 @@ class Evaluator:
                 return brief(error)
         return None
 
-    def _bound(self, predictor: Predictor | None, stack: Sequence[Scored]) -> Callable[[Tensor], Any]:
+    def _bound(self, predictor: Predictor, stack: Sequence[Scored]) -> Callable[[Tensor], Any]:
         """From a batch to its outputs. Those of several runs are [samples x runs, ...]."""
-        if predictor is None:
-            return self._plain(self.trainer.run_loop(stack[0].module), stack[0])
         weights = [run.weights for run in stack]
         tensors = self.model.tensors(
             Weights(*map(torch.stack, zip(*weights, strict=True))) if stack[1:] else weights[0]

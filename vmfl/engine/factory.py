@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from vmfl.engine.generators import private_generators, seed_generators
-from vmfl.engine.python_state import faithful_copy
+from vmfl.engine.python_state import describe, faithful_copy, reachable
 from vmfl.utils.errors import VmflError, brief
 from vmfl.utils.nested import tensors_in
 
@@ -27,19 +27,24 @@ class ModuleFactory:
         # A user may give a module instead of a factory, or a factory that wraps one. That module must stay untouched.
         self._must_copy = not {*map(id, _tensors(first))}.isdisjoint(map(id, _tensors(second)))
         self._unused = [first, second]
-        self._given = [tensor for tensor in _tensors(first) if self._must_copy and tensor.requires_grad]
-        self._keeps_float64 = any(tensor.dtype == torch.float64 for tensor in _tensors(first)) and self._runs_as_built()
+        self._given = first if self._must_copy else None
+        dtypes = {tensor.dtype for tensor in _tensors(first)}
+        # The samples are float32. A model with float64 tensors keeps them if it can, and one with half precision only
+        # if it must. Any other is converted.
+        keeps_float64 = torch.float64 in dtypes and self._runs(convert=False)
+        needs_halves = bool(dtypes & {torch.float16, torch.bfloat16}) and not self._runs(convert=True)
+        self._convert = not (keeps_float64 or needs_halves)
 
     @cached_property
     def original(self) -> nn.Module:
         """An instance on the CPU that is never run or changed."""
         module = self._prepared(self._next())
-        if any(tensor.is_complex() for tensor in _tensors(module)):
+        if any(parameter.is_complex() and parameter.requires_grad for parameter in module.parameters()):
             raise VmflError("the model has complex weights: store them as pairs of reals (torch.view_as_complex)")
         if not any(parameter.requires_grad for parameter in module.parameters()):
             raise VmflError("the model has no parameter to train")
-        if self._given:
-            self._refuse_ties_to_the_given_module(faithful_copy(module))
+        if self._given is not None:
+            self._refuse_ties_to_the_given_module(self._given, faithful_copy(module))
         return module
 
     def fresh(self) -> nn.Module:
@@ -56,10 +61,48 @@ class ModuleFactory:
         except (TypeError, RuntimeError):  # it holds something that cannot be copied
             return self.fresh()
 
-    def _refuse_ties_to_the_given_module(self, copy: nn.Module) -> None:
-        with private_generators(CPU), torch.enable_grad():
-            outputs = [output.sum() for output in tensors_in(try_on(copy, self._inputs)) if output.requires_grad]
-        if outputs and any(one is not None for one in torch.autograd.grad(outputs, self._given, allow_unused=True)):
+    def outputs_of(self, module: nn.Module) -> object:
+        with private_generators(CPU):
+            seed_generators(0, CPU)
+            return try_on(module, self._inputs)
+
+    def refuse_a_loss_tied_to_the_given_module(self, loss: Callable, targets: Tensor) -> None:
+        """Such a loss would go on reading the module that was given, which never trains."""
+        if self._given is None:
+            return
+        parts = {id(part) for _, part in reachable(self._given) if isinstance(part, (nn.Module, Tensor, dict, list))}
+        if parts.isdisjoint(id(part) for _, part in reachable(loss, outside=True)):
+            return
+        held = {id(part) for _, part in reachable(loss)}
+        through_globals = {id(part) for _, part in reachable(loss, outside=True)} - held
+        if through_globals & {*map(id, self._given.parameters())} or self._reads_the_module(self._given, loss, targets):
+            raise VmflError(
+                "the loss reads the model that was given, but vmfl trains copies of it: "
+                "let the model return all that the loss needs, as in `return scores, penalty`"
+            )
+
+    def _reads_the_module(self, given: nn.Module, loss: Callable, targets: Tensor) -> bool:
+        """Whether a copy of the loss that is tied to the running module gives other values than a copy that is not."""
+        module, tied = faithful_copy((given, loss))
+        with private_generators(CPU), torch.no_grad():
+            module = self._prepared(module.cpu())
+            for parameter in module.parameters():
+                parameter.add_(0.01)
+            outputs, values = module.train()(self._inputs.clone()), []
+            for function in (tied, faithful_copy(loss)):
+                seed_generators(0, CPU)
+                try:
+                    values.append(describe(function(outputs, targets.clone())))
+                except Exception as error:  # such as for an attribute that only a forward pass sets
+                    values.append({"error": type(error).__name__})
+        return values[0] != values[1]
+
+    def _refuse_ties_to_the_given_module(self, given: nn.Module, copy: nn.Module) -> None:
+        trained = [one for one in given.parameters() if one.requires_grad and not nn.parameter.is_lazy(one)]
+        with torch.enable_grad():
+            outputs = [output.sum() for output in tensors_in(self.outputs_of(copy)) if output.requires_grad]
+        gradients = torch.autograd.grad(outputs, trained, allow_unused=True) if outputs and trained else ()
+        if any(gradient is not None for gradient in gradients):
             raise VmflError(
                 "the model reaches its own layers through a global variable, so a copy of it would not train them: "
                 "give a function that builds it"
@@ -72,18 +115,26 @@ class ModuleFactory:
 
     def _next(self) -> nn.Module:
         module = self._unused.pop() if self._unused else self._built()
-        return (faithful_copy(module) if self._must_copy else module).cpu()
+        try:
+            return (faithful_copy(module) if self._must_copy else module).cpu()
+        except TypeError as error:
+            raise VmflError(f"the model cannot be copied ({error}): give a function that builds it") from error
 
-    def _runs_as_built(self) -> bool:
-        """Whether a model with float64 tensors takes float32 samples. If not, it is converted to float32."""
-        with suppress(RuntimeError), private_generators(CPU), torch.no_grad():
-            self._next().eval()(self._inputs.clone())
+    def _runs(self, convert: bool) -> bool:
+        """Whether the model takes the samples, as it is or converted to float32."""
+        module = self._next()
+        with suppress(VmflError), torch.no_grad():
+            self.outputs_of(module.float() if convert else module)
             return True
         return False
 
     def _prepared(self, module: nn.Module) -> nn.Module:
-        if not self._keeps_float64:
+        if self._convert:
             module.float()
+        module.zero_grad()
+        for buffer in module.buffers():
+            if not nn.parameter.is_lazy(buffer) and buffer.layout == torch.strided and 0 in buffer.stride():
+                buffer.data = buffer.contiguous()  # one made by `expand` could not be written to
         if any(map(nn.parameter.is_lazy, _tensors(module))):  # its first forward pass makes its weights
             with private_generators(CPU), torch.no_grad():
                 seed_generators(self._seed, CPU)
@@ -95,7 +146,7 @@ class ModuleFactory:
 def try_on(module: nn.Module, inputs: Tensor) -> object:
     """The module's outputs in evaluation mode, or an error that gives the shapes."""
     try:
-        return module.eval()(inputs.clone())
+        return module.train().eval()(inputs.clone())
     except Exception as error:
         first = next((tuple(p.shape) for p in module.parameters() if not nn.parameter.is_lazy(p)), None)
         shapes = (

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vmfl.engine.python_state import faithful_copy
+from vmfl.engine.python_state import faithful_copy, tensors_within
 from vmfl.utils.errors import VmflError
 from vmfl.utils.nested import map_tensors
 
@@ -48,7 +48,13 @@ class Loss:
 
     def copy(self) -> "Loss":
         """With Python state of its own, if a user's loss keeps any."""
-        return self if self.builtin else Loss(faithful_copy(self.function), builtin=False)
+        if self.builtin:
+            return self
+        function = faithful_copy(self.function)
+        for tensor in tensors_within(function):
+            if isinstance(tensor, torch.nn.Parameter):  # only the model's are trained
+                tensor.requires_grad_(False)
+        return Loss(function, builtin=False)
 
 
 def as_expected(outputs: Any) -> Any:

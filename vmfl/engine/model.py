@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from vmfl.engine.factory import ModuleFactory
 from vmfl.engine.precision import accept_bf16
 from vmfl.engine.python_state import describe
+from vmfl.utils.errors import VmflError
 
 Tensors = Mapping[str, Tensor]  # by the name of a parameter or buffer
 _EXACT_IN_FLOAT64 = 2**53
@@ -72,16 +73,15 @@ class Model:
         return dict(module.state_dict())
 
     def instance(self, training: bool) -> nn.Module:
-        """This thread's copy of the module. Threads cannot share one, since `functional_call` swaps its tensors."""
-        if not hasattr(self._threads, "module"):
+        """This thread's copy of the module in that mode. Threads cannot share one: `functional_call` changes it."""
+        copies = vars(self._threads).setdefault("copies", {})
+        if training not in copies:
             # In a container, because `functional_call` refuses a scripted module at the top.
-            self._threads.module = nn.Sequential(accept_bf16(self.factory.copy()).to(self.device)).train(training)
-            for child in self._threads.module.modules():
+            copies[training] = nn.Sequential(accept_bf16(self.factory.copy()).to(self.device)).train().train(training)
+            for child in copies[training].modules():
                 if isinstance(child, nn.RNNBase):  # on a GPU it would move the lanes' weights to its own buffer
                     vars(child)["flatten_parameters"] = lambda: None
-        if self._threads.module.training != training:
-            self._threads.module.train(training)
-        return self._threads.module
+        return copies[training]
 
     def reset(self) -> None:
         """Forget whatever forward passes have left in the threads' copies."""
@@ -112,6 +112,8 @@ def named_tensors(module: nn.Module) -> dict[str, Tensor]:
 def load_tensors(module: nn.Module, tensors: Tensors) -> None:
     own = named_tensors(module)
     for name, tensor in tensors.items():
+        if own[name].shape != tensor.shape:
+            raise VmflError(f"'{name}' changes its shape, so it cannot be averaged: make it a plain attribute")
         own[name].copy_(tensor)
 
 
@@ -121,21 +123,39 @@ def fixed_tensors(module: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in _slots(module) if id(tensor) not in moving}
 
 
-def constants(module: nn.Module) -> str:
-    """A hash of all that `Weights` leaves inside the module, plain attributes included."""
-    content = describe([fixed_tensors(module), _huge_integers(module)]), describe(module)
-    return hashlib.sha256(repr([repr(module), *([*part.values()] for part in content)]).encode()).hexdigest()
+def constants(factory: ModuleFactory) -> str:
+    """A hash of all that `Weights` leaves inside the module, plain attributes included.
+
+    Not all of that can be looked at, so it also covers the outputs for weights that are the same for every factory.
+    """
+    module = factory.copy()
+    content = describe([fixed_tensors(module), _huge_integers(module)]), describe(module, module)
+    for tensors in _moving_tensors(module):
+        for tensor in filter(Tensor.is_floating_point, tensors.values()):
+            tensor.detach().copy_(some_noise(tensor).abs_().div_(tensor.shape[1:].numel()))
+    outputs = describe(factory.outputs_of(module))
+    return hashlib.sha256(
+        repr([repr(module), *([*part.values()] for part in (*content, outputs))]).encode()
+    ).hexdigest()
+
+
+def as_dense_reals(tensor: Tensor) -> Tensor:
+    dense = tensor.detach().to_dense()
+    return torch.view_as_real(dense) if dense.is_complex() else dense
 
 
 def _moving_tensors(module: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    def can_be_averaged(buffer: Tensor) -> bool:
+        real = buffer.layout == torch.strided and buffer.dtype != torch.bool and not buffer.is_complex()
+        return real and bool(buffer.isfinite().all())
+
     params: dict[str, Tensor] = {name: p for name, p in module.named_parameters() if p.requires_grad}
-    buffers = {name: b for name, b in module.named_buffers() if b.dtype != torch.bool and bool(b.isfinite().all())}
-    return params, buffers
+    return params, {name: buffer for name, buffer in module.named_buffers() if can_be_averaged(buffer)}
 
 
 def _huge_integers(module: nn.Module) -> dict[str, Tensor]:
     """The buffers that float64 would round, such as the multiplier of a hash."""
-    integers = {name: buffer for name, buffer in module.named_buffers() if buffer.dtype == torch.int64}
+    integers = {name: buffer for name, buffer in _moving_tensors(module)[1].items() if buffer.dtype == torch.int64}
     return {name: buffer for name, buffer in integers.items() if (buffer.double().abs() >= _EXACT_IN_FLOAT64).any()}
 
 

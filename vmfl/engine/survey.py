@@ -20,7 +20,7 @@ from vmfl.data.feed import Feed, channels_first, upload
 from vmfl.engine.batching import NO_BATCHING_RULE
 from vmfl.engine.generators import private_generators, seed_generators
 from vmfl.engine.losses import Loss
-from vmfl.engine.model import Model, Tensors, fixed_tensors, named_tensors, some_noise
+from vmfl.engine.model import Model, Tensors, as_dense_reals, fixed_tensors, load_tensors, named_tensors, some_noise
 from vmfl.engine.python_state import describe, gradient_hooks
 from vmfl.engine.step import Forward
 from vmfl.engine.trial import TorchCall, Trial, Trials, same_functions, same_numbers
@@ -29,7 +29,9 @@ from vmfl.utils.errors import VmflError, brief
 ROWS = 5  # in the batch that most trials use
 _OTHER_SIZES = (2, 3, 4, 7)
 _CHECKPOINTS = "checkpoints its activations"
-_HOOK_CALLS = (Tensor.register_hook, Tensor.grad_fn.__get__)  # type: ignore[union-attr]
+_HOOK_CALLS = (Tensor.register_hook, Tensor.grad_fn.__get__, Tensor.requires_grad.__get__)  # type: ignore[union-attr, attr-defined]
+_SIZE_CALLS = (Tensor.__len__, Tensor.size, Tensor.numel, Tensor.shape.__get__)  # type: ignore[attr-defined]
+_EVERY_SIZE_UP_TO = 32  # for a model that looks at sizes
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class ModelProperties:
     reads_batch_size: bool  # it computes a number or a flag from the size of its batch
     thread_safe: bool  # its copies write to nothing that they share, such as a global variable
     draws_in_eval: bool  # from a global random generator
+    caches_in_eval: bool  # it derives something from its weights for evaluation, and keeps that until it next trains
     vmap_loops: bool  # vmap has no rule for one of its operations, and takes the lanes in turn there
     output_shape: torch.Size | None  # in evaluation, for ROWS samples; None if it returns a tuple or a dict
     activation_bytes: int  # that the forward pass makes for each sample
@@ -76,22 +79,22 @@ def _survey(model: Model, trials: Trials, most_rows: int) -> ModelProperties:
     )
     vmap_obstacle, vmap_loops = _try_vmap(model, trials)
     obstacle = (
-        ("the model has hooks on its gradients" if hooked else None)
-        or ("the model or its loss draws from a global random generator" if draws else None)
+        ("the model or its loss draws from a global random generator" if draws else None)
         or state.obstacle
+        or ("the model has hooks on its gradients, or asks whether there are any" if hooked else None)
         or vmap_obstacle
     )
 
     activation_bytes = trials.activation_bytes(ROWS) // ROWS
     lone = trials.attempt([0])
-    sizes = {*_OTHER_SIZES, most_rows, *(2**power for power in range(3, most_rows.bit_length()))} - {1}
-    others = [] if obstacle else [trials.attempt(range(size)) for size in sorted(sizes)]
+    sizes = {*_OTHER_SIZES, most_rows, *(2**power for power in range(3, most_rows.bit_length()))}
+    if any(call.function in _SIZE_CALLS for call in usual.calls + usual.loss_calls):
+        sizes |= {*range(min(most_rows, _EVERY_SIZE_UP_TO))}
+    others = [] if obstacle else [trials.attempt(range(size)) for size in sorted(sizes - {0, 1, ROWS})]
     if not all(same_functions(other, usual) for other in others if other):  # so nothing found above need hold there
         obstacle = "the model or its loss runs other code for other sizes of batch"
     reads_size = not all(other and same_numbers(other, usual) for other in others)
-
-    generators = _generator_states(model.device)
-    evaluated = trials.evaluate(range(ROWS), keyed_dropout=not vmap_obstacle)
+    evaluation = _try_evaluation(model, trials, keyed_dropout=not vmap_obstacle)
     return ModelProperties(
         obstacle=obstacle,
         keyed_dropout=not vmap_obstacle,
@@ -99,9 +102,10 @@ def _survey(model: Model, trials: Trials, most_rows: int) -> ModelProperties:
         fewest_rows=1 if lone else 2,
         reads_batch_size=reads_size,
         thread_safe=state.thread_safe,
-        draws_in_eval=_generator_states(model.device) != generators,
+        draws_in_eval=evaluation.draws,
+        caches_in_eval=evaluation.caches,
         vmap_loops=vmap_loops,
-        output_shape=evaluated.shape if isinstance(evaluated, Tensor) else None,
+        output_shape=evaluation.output_shape,
         activation_bytes=activation_bytes,
         calls=usual.calls,
     )
@@ -128,11 +132,12 @@ def _watch_python_state(trials: Trials) -> _PythonState:
     """
 
     def state(outside: bool) -> dict[str, str]:
-        return describe({"model": trials.module, "loss": trials.loss.function}, outside=outside)
+        return describe({"model": trials.module, "loss": trials.loss.function}, trials.module, outside)
 
     def differing(one: dict[str, str], other: dict[str, str]) -> list[str]:
         return sorted((path for path in one | other if one.get(path) != other.get(path)), key=len)
 
+    trials.module.train()
     untouched = state(outside=True)
     first, after_first = trials.run(range(ROWS)), state(outside=True)
     trials.run(range(ROWS + 1, 1, -1))
@@ -141,12 +146,47 @@ def _watch_python_state(trials: Trials) -> _PythonState:
     carried = differing(after_first, state(outside=True))
     # A flag such as `initialised` would be set once in each copy of the module, instead of once in the run.
     carried += [path for path in differing(untouched, after_first) if untouched.get(path) in ("True", "False")]
+    scripts = {name: one for name, one in trials.module.named_modules() if isinstance(one, torch.jit.ScriptModule)}
+    carried += [f"model.{name}" for name, one in scripts.items() if _assigns_an_attribute(one)]
     obstacle = None
     if carried:
         obstacle = f"`{carried[0]}` changes as it trains, and is not a buffer"
     elif not torch.allclose(first.results, again.results, equal_nan=True):
         obstacle = "the model or its loss gives other results for the same batch"
     return _PythonState(obstacle, thread_safe=all(path in own for path in differing(after_first, after_other)))
+
+
+def _assigns_an_attribute(script: Any) -> bool:
+    """A scripted module's attributes cannot be looked at, but its code can."""
+    return hasattr(script, "inlined_graph") and "prim::SetAttr" in str(script.inlined_graph)
+
+
+class _Evaluation(NamedTuple):
+    draws: bool
+    caches: bool
+    output_shape: torch.Size | None
+
+
+def _try_evaluation(model: Model, trials: Trials, keyed_dropout: bool) -> _Evaluation:
+    def outputs() -> Any:
+        seed_generators(0, model.device)
+        return trials.evaluate(ROWS, keyed_dropout)
+
+    load_tensors(trials.module, model.tensors(model.weights_of(model.factory.original)))
+    trials.module.eval()
+    outputs()
+    load_tensors(trials.module, trials.tensors)  # other weights, with no training in between, as in a sweep
+    straight_after = outputs()
+    trials.run(range(ROWS))
+    load_tensors(trials.module, trials.tensors)
+    trials.module.eval()
+    after_training, generators = outputs(), _generator_states(model.device)
+    seed_generators(0, model.device)
+    return _Evaluation(
+        draws=_generator_states(model.device) != generators,
+        caches=describe(straight_after) != describe(after_training),
+        output_shape=after_training.shape if isinstance(after_training, Tensor) else None,
+    )
 
 
 def _generator_states(device: torch.device) -> dict[str, Any]:
@@ -177,7 +217,9 @@ def _draws_from_generators(before: dict[str, Any], trial: Callable[[], object], 
 def _refuse_changed_constants(model: Model, trials: Trials) -> None:
     now = named_tensors(trials.module)
     for name, start in fixed_tensors(model.factory.original).items():
-        if start.shape != now[name].shape or not torch.allclose(start, now[name].cpu(), 0, 0, equal_nan=True):
+        if start.shape != now[name].shape or not torch.allclose(
+            as_dense_reals(start), as_dense_reals(now[name]).cpu(), 0, 0, equal_nan=True
+        ):
             raise VmflError(f"'{name}' changes in training, so to be averaged it must be a buffer of finite numbers")
 
 

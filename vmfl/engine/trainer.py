@@ -73,7 +73,7 @@ class Trainer:
         self._asked_width = execution.width
         self._audited_rows: dict[ChunkTrainer, int] = {}  # the largest batch in each trainer's audits
         self._audited_round = 0
-        self.run_loop = cache(self._plain_loop)  # a run's own, which keeps its Python state from round to round
+        self._run_loop = cache(self._plain_loop)  # a run's own, which keeps its Python state from round to round
         self.reference = lru_cache(maxsize=4)(self._plain_loop)  # for audits
         self.path: FastPath | None = None  # None on the plain level
         self._adopt(replace(execution, plain=execution.plain or bool(properties.obstacle)))
@@ -120,6 +120,10 @@ class Trainer:
         fallback = f"from round {request.round} on it trains {how}, because {outcome.text}"
         log.warning(f"{self.name}: {fallback}")
         return trained._replace(fallback=fallback)
+
+    def evaluation_loop(self, make_module: MakeModule) -> PlainLoop:
+        """The module that the run trains on, or a new one if it trains stacked."""
+        return self._plain_loop(make_module) if self.path else self._run_loop(make_module)
 
     def release(self) -> None:
         if self.path:
@@ -182,7 +186,7 @@ class Trainer:
     def _train_plain(self, request: Request, starts: Tensors, chunk: Lanes) -> TrainedChunk:
         step, batch_size, results = self.bare.step, self.bare.extent.batch_size, []
         for i, group in enumerate(chunk.group.tolist()):
-            loop, lane = self.run_loop(request.modules[group]), chunk.take(np.array([i]))
+            loop, lane = self._run_loop(request.modules[group]), chunk.take(np.array([i]))
             start = {name: tensor[group] for name, tensor in starts.items()}
             results.append(loop.train(start, lane, step.optimizer, batch_size, step.forward.bf16, seeded=True))
         changes = {name: torch.stack([result.change[name] for result in results]) for name in starts}

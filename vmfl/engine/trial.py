@@ -69,7 +69,7 @@ class Trials:
             return self.run(samples)
         except torch.OutOfMemoryError:
             raise
-        except (ValueError, RuntimeError, IndexError, AssertionError):
+        except Exception:  # each model has its own way of saying so
             return None
 
     @torch.enable_grad()
@@ -80,10 +80,11 @@ class Trials:
         return new_bytes.total
 
     @torch.no_grad()
-    def evaluate(self, samples: Iterable[int], keyed_dropout: bool) -> Any:
-        x = self.x[torch.tensor([*samples], device=self.x.device)]
+    def evaluate(self, rows: int, keyed_dropout: bool) -> Any:
+        """With the weights that the module now has, and in the mode that it is in."""
+        x = self.x[:rows].clone()
         with Intercept(*self._dropout_rules() if keyed_dropout else ()):
-            return self.module.eval()(x)
+            return self.module(x)
 
     def _dropout_rules(self) -> tuple[Rule, Rule]:
         return VISIBLE_DROPOUT, keyed_noise(torch.zeros((), dtype=torch.int64, device=self.x.device))

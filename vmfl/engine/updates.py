@@ -52,7 +52,10 @@ class DenseChange(NamedTuple):
 
 def dense_changes(values: Mapping[str, Tensor], params: Collection[str]) -> dict[str, Change]:
     """Buffers are summed in float64, which keeps counters exact."""
-    return {name: DenseChange(one, one.dtype if name in params else torch.float64) for name, one in values.items()}
+    return {
+        name: DenseChange(one, torch.promote_types(one.dtype, torch.float32 if name in params else torch.float64))
+        for name, one in values.items()
+    }
 
 
 @dataclass(frozen=True)

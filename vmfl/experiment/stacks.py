@@ -78,7 +78,7 @@ def group(
         key: tuple = (config.device,)
         for task in tasks:
             with about(task.name):
-                key += task.key
+                key += task.key if len(members) > 1 else ()
         if key not in shared:
             for task in shared.setdefault(key, tasks):
                 with about(task.name):

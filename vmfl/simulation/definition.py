@@ -21,7 +21,7 @@ from vmfl.engine import losses
 from vmfl.engine.factory import CPU, ModuleFactory, try_on
 from vmfl.engine.generators import private_generators
 from vmfl.engine.losses import LOSSES, Loss, Metric, accuracy, classes_second, threshold
-from vmfl.engine.model import fixed_tensors
+from vmfl.engine.model import as_dense_reals, fixed_tensors
 from vmfl.engine.python_state import faithful_copy
 from vmfl.simulation import labels
 from vmfl.simulation.cache import Cache, digest, identity
@@ -181,6 +181,10 @@ class TaskDefinition:
         """Raise whatever can be found without running the engine."""
         if self.settings.model in models.MODELS and self._loss_is_among(losses.ON_PROBABILITIES):
             raise VmflError("BCELoss takes probabilities, and the built-in models give logits: use BCEWithLogitsLoss")
+        if self.settings.loss not in LOSSES:
+            self.factory(self.config).refuse_a_loss_tied_to_the_given_module(
+                own_function(self.settings.loss), self.sample[1]
+            )
         for name, metric in self.metrics(CPU).items():
             values, samples = self._trial(name, metric)
             if values.dim() and values.numel() % samples:
@@ -206,7 +210,9 @@ class TaskDefinition:
         if self.kept_ids:
             found["data"] = digest(np.frombuffer(found["data"].encode(), np.uint8), np.array(self.kept_ids, np.int64))
         module = None if task.model in models.MODELS else self.factory(self.config).original
-        frozen = [] if module is None else fixed_tensors(module).values()  # a checkpoint holds all its other weights
+        frozen = (
+            [] if module is None else map(as_dense_reals, fixed_tensors(module).values())
+        )  # a checkpoint has the rest
         rounded = (tensor.float() if tensor.is_floating_point() else tensor for tensor in frozen)
         found["init"] = digest(*(tensor.detach().double().numpy() for tensor in rounded))
         if callable(task.model):  # with no file to go by

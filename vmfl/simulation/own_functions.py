@@ -80,9 +80,7 @@ def _contents(function: Any) -> dict[str, str]:
     members = {name: one for name, one in members.items() if name == "__call__" or not name.startswith("__")}
     texts = describe(root := (function, members), outside=True)
     for path, value in reachable(root, outside=True):
-        if isinstance(value, Tensor) and path not in texts:  # a module's parameter or buffer
-            texts |= describe(value.detach(), path)
-        elif isinstance(value, FunctionType) and not str(value.__module__).startswith("torch."):
+        if isinstance(value, FunctionType) and not str(value.__module__).startswith("torch."):
             texts[path] = _code_text(value.__code__)
         elif path not in texts:
             texts[path] = value.__name__ if inspect.isroutine(value) or inspect.isclass(value) else type(value).__name__

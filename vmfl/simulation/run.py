@@ -13,7 +13,7 @@ from vmfl import fpc
 from vmfl.config.devices import SpeedTable
 from vmfl.config.schema import SEEDED_HASH, Config
 from vmfl.data.feed import upload
-from vmfl.engine.model import Weights
+from vmfl.engine.model import Weights, as_dense_reals
 from vmfl.policies import checks
 from vmfl.policies.protocol import View
 from vmfl.simulation import clock
@@ -119,7 +119,9 @@ class Run:
                     for w in task.definition.factory(self.config).original.state_dict().values()
                     if isinstance(w, Tensor)
                 ]
-                hashes[f"{task.name}/weights"] = digest(*(weight.double().numpy() for weight in weights))
+                hashes[f"{task.name}/weights"] = digest(
+                    *(as_dense_reals(weight).double().numpy() for weight in weights)
+                )
         return hashes
 
     def restore(self, saved: Mapping[str, Any]) -> None:

@@ -39,7 +39,7 @@ class SharedTask:
         local = config.rules[self.name].local
         engine = local.batch_size, local.optimizer, local.weight_decay_on, config.precision, config.engine
         # Frozen parameters and the like stay inside the one module of a stack, and may differ from seed to seed.
-        fixed = None if self.settings.model in models.MODELS else constants(self.definition.factory(config).original)
+        fixed = None if self.settings.model in models.MODELS else constants(self.definition.factory(config))
         return *self.definition.key, engine, fixed
 
     @cached_property

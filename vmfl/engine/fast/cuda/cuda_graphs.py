@@ -90,12 +90,16 @@ class GraphLoop(StepLoop):
         torch._foreach_copy_(tensors_in(state), tensors_in(chunk.state))
         captured = STORE.captured.setdefault(step, {})
 
+        def take_results(low: int, high: int) -> None:
+            results, trained = ([one[low:high] for one in own.weights.values()] for own in (chunk.state, state))
+            torch._foreach_copy_(results, trained)
+
         losses, at_work = [], len(lanes)
         for calls, batch in gather(trainer.feed, lanes, chunk.layout, chunk.inputs()):
             call = Call(*calls[0].tolist())
-            if lanes.steps[at_work - 1] <= call.step:  # lanes that have finished only fill the call, and must not move
-                at_work = int(np.count_nonzero(lanes.steps > call.step))
-                state.hyper["lr"][at_work:].zero_()
+            if lanes.steps[at_work - 1] <= call.step:  # from now on, the lanes that have finished only fill the calls
+                before, at_work = at_work, int(np.count_nonzero(lanes.steps > call.step))
+                take_results(at_work, before)
             shape = call.high, call.rows, torch.backends.cuda.matmul.fp32_precision
             if call.low > 0 or (shape not in captured and len(captured) >= MOST_GRAPHS):  # shapes that seldom recur
                 losses.append(step(some_lanes(state, call.low, call.high), batch))
@@ -105,7 +109,7 @@ class GraphLoop(StepLoop):
             for target, tensor in zip(tensors_in(captured[shape].batch), tensors_in(batch), strict=True):
                 target.copy_(tensor)
             losses.append(captured[shape].launch().clone())
-        torch._foreach_copy_(tensors_in(chunk.state.weights), tensors_in(state.weights))
+        take_results(0, at_work)
         return losses
 
 
@@ -118,9 +122,8 @@ def _captured(step: Step, state: LaneState, batch: Batch) -> Captured:
     rehearse()
     held = map_tensors(Tensor.clone, batch)
     try:
-        if not STORE.captured[step]:  # a failed capture can leave CUDA unusable, so find out beforehand
-            with _refusing_to_wait():
-                rehearse()
+        with _refusing_to_wait():  # a failed capture can leave CUDA unusable, so find out beforehand
+            rehearse()
         return Captured(STORE.capture(partial(step, state, held)), held)
     except torch.OutOfMemoryError:
         raise
