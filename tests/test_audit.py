@@ -29,7 +29,7 @@ def plant_a_wrong_rate(monkeypatch, factor):
 
 
 def test_the_rounds_of_the_audit():
-    assert [audit.next_audit(after) for after in (0, 1, 9, 10, 39, 40, 160, 700)] == [1, 10, 10, 40, 40, 160, 640, 2560]
+    assert [audit.next_audit(after) for after in (0, 1, 15, 16, 63, 64, 700)] == [1, 16, 16, 64, 64, 256, 1024]
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -139,14 +139,14 @@ class CountingSteps(vmfl.Policy):
 def test_a_hook_that_wakes_at_step_50(train, monkeypatch, caplog):
     monkeypatch.setenv("STEPS", "0")
     settings = {"tasks.b": None, "tasks.a.model": waking_hook, "policy": CountingSteps, "local.steps": 5}
-    result = train(settings | {"rounds": 11})
+    result = train(settings | {"rounds": 17})
     record = result.summary["audit"]["a"]
-    assert (record["rounds"], record["level"], record["accelerations"]) == ([1, 10], "plain", [])
-    assert caplog.messages == [f"a: {line}" for line in record["fallbacks"]] and "from round 10 on" in caplog.text
+    assert (record["rounds"], record["level"], record["accelerations"]) == ([1, 16], "plain", [])
+    assert caplog.messages == [f"a: {line}" for line in record["fallbacks"]] and "from round 16 on" in caplog.text
 
     objects = {"tasks.a.model": waking_hook, "policy": CountingSteps}
     monkeypatch.setenv("STEPS", "0")  # so that the survey sees no hook
-    resumed = vmfl.resume(result.folder, objects, rounds=12, quiet=True).summary["audit"]["a"]
+    resumed = vmfl.resume(result.folder, objects, rounds=18, quiet=True).summary["audit"]["a"]
     assert resumed == record and len(caplog.messages) == 1  # it stays on that level
 
 
@@ -166,9 +166,9 @@ def test_redoing_one_tasks_round_leaves_the_other_task_alone(train, monkeypatch)
 
 
 def test_the_summary_records_the_audits_across_a_resume(train):
-    result = vmfl.resume(train({"rounds": 12, "tasks.b": None}).folder, rounds=41, quiet=True)
+    result = vmfl.resume(train({"rounds": 18, "tasks.b": None}).folder, rounds=65, quiet=True)
     record = result.summary["audit"]["a"]
-    assert record["rounds"] == [1, 10, 13, 40] and 0 <= record["largest_error"] < 1e-5 and not record["fallbacks"]
+    assert record["rounds"] == [1, 16, 19, 64] and 0 <= record["largest_error"] < 1e-5 and not record["fallbacks"]
     assert record["level"] == ("accelerated" if record["accelerations"] else "stacked")
 
 

@@ -1,7 +1,9 @@
 """Every level of the engine against `oracle.py`."""
 
+import gc
 import random
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -368,3 +370,14 @@ def test_keyed_dropout_has_the_right_rate_and_ignores_padding():
     for other in (second, masks(100, 2)[0], first.roll(1, 0), first.roll(1, 1)):  # independent of each
         assert ((first == 0) & (other == 0)).float().mean() == pytest.approx(1 / 16, abs=0.004)
     assert torch.equal(masks(7, 1)[0], first[:7])
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_a_rounds_memory_is_freed_without_a_garbage_collection(path, request):
+    lanes = make_lanes([9, 21], 4)
+    trainer = make_trainer(*zoo.case(zoo.ViewAfterConv, zoo.IMAGE, 30), lanes, 4, **PATHS[path])
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    for round in (1, 2):  # with an audit, and without
+        sums = weakref.ref(run(trainer, lanes, round=round).sums.params)
+        assert sums() is None

@@ -74,6 +74,11 @@ class Attempt:
             for item in self.work
         ]
 
+    def take_work(self) -> list[WorkItem]:
+        """The work refers to this attempt, so keeping it here too would hold the sums until a garbage collection."""
+        work, self.work = self.work, []
+        return work
+
     def caught(self, function: Callable, *arguments: Any) -> Any:
         try:
             return None if self.failure else function(*arguments)

@@ -40,8 +40,11 @@ BF16 = Tolerance(each=0.25, length=0.25, shakes=(2**-8, 2**-6))
 
 
 def next_audit(after: int) -> int:
-    """The first round after this one in which the fast path is audited: 1, 10, 40, 160, 640 and so on."""
-    due = 1 if after < 1 else 10
+    """The first round after this one in which the fast path is audited: 1, 16, 64, 256 and so on.
+
+    An audit can cost as much as a small round, so the second waits until that is a few percent of the time so far.
+    """
+    due = 1 if after < 1 else 16
     while due <= after:
         due *= 4
     return due

@@ -57,6 +57,13 @@ class Model:
 
         return Weights(flatten(self.params, self.dtype), flatten(self.buffers, torch.float64))
 
+    def initial_tensors(self) -> dict[str, Tensor]:
+        """A copy of the parameters and buffers that the module is built with."""
+        own = named_tensors(self.factory.original)
+        return {
+            name: own[name].to(self.device, memory_format=torch.contiguous_format, copy=True) for name in self.dtypes
+        }
+
     def views(self, weights: Weights) -> dict[str, Tensor]:
         return unflatten(weights.params, self.params) | unflatten(weights.buffers, self.buffers)
 

@@ -77,5 +77,5 @@ def fitting_width(trainer: ChunkTrainer) -> int:
         width = 1 << max(fitting.bit_length() - 1, 0)
     else:
         # A few large lanes already outweigh a step's fixed cost.
-        width = min(CACHE_BYTES // (weights + activations), max(3, CACHE_BYTES // (2 * activations)))
+        width = min(CACHE_BYTES // (weights + activations), max(5, CACHE_BYTES // (2 * activations)))
     return max(1, min(width, extent.most_lanes, MOST_LANES[device.type]))

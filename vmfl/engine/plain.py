@@ -59,7 +59,6 @@ class PlainLoop:
             if sample_losses.requires_grad:
                 sample_losses.mean().backward()
                 local.step()
-                module.zero_grad()
             items.append(batch)
             losses.append(sample_losses.detach())
         trained = named_tensors(module)
@@ -109,27 +108,32 @@ class _TorchOptimizer:
 
     def __init__(self, params: dict[str, Any], start: Tensors, optimizer: Optimizer, hyper: dict[str, float]) -> None:
         self.params, self.start, self.optimizer, self.hyper = params, start, optimizer, hyper
-        self.state: dict[str, list[Any]] = {}
+        self.state: dict[str, Any] = {}
 
     @torch.no_grad()
     def step(self) -> None:
-        for name, parameter in self.params.items():
-            if parameter.grad is None:
-                continue
-            gradient = parameter.grad.to_dense()
+        """Apply the gradients, and clear them."""
+        gradients = {name: one.grad.to_dense() for name, one in self.params.items() if one.grad is not None}
+        for name in gradients:
+            self.params[name].grad = None
             if self.hyper["prox_mu"]:
-                gradient = gradient + self.hyper["prox_mu"] * (parameter - self.start[name])
-            decay = self.hyper["weight_decay"] * (name in self.optimizer.decayed)
-            options: dict[str, Any] = {"lr": self.hyper["lr"], "weight_decay": decay, "maximize": False}
-            (self._adam if self.optimizer.adam else self._sgd)(name, parameter, gradient, options | {"foreach": False})
+                gradients[name] = gradients[name] + self.hyper["prox_mu"] * (self.params[name] - self.start[name])
+        for decayed in (False, True):
+            if names := [name for name in gradients if (name in self.optimizer.decayed) == decayed]:
+                tensors = [self.params[name] for name in names], [gradients[name] for name in names]
+                options: dict[str, Any] = {"lr": self.hyper["lr"], "weight_decay": decayed * self.hyper["weight_decay"]}
+                update = self._adam if self.optimizer.adam else self._sgd
+                update(names, *tensors, **options, maximize=False, foreach=False)
 
-    def _sgd(self, name: str, parameter: Tensor, gradient: Tensor, options: dict[str, Any]) -> None:
-        velocity = self.state.setdefault(name, [None])
-        sgd([parameter], [gradient], velocity, momentum=self.hyper["momentum"], dampening=0, nesterov=False, **options)
+    def _sgd(self, names: list[str], params: list[Tensor], gradients: list[Tensor], **options: Any) -> None:
+        velocities = [self.state.get(name) for name in names]
+        sgd(params, gradients, velocities, momentum=self.hyper["momentum"], dampening=0, nesterov=False, **options)
+        self.state |= zip(names, velocities, strict=True)
 
-    def _adam(self, name: str, parameter: Tensor, gradient: Tensor, options: dict[str, Any]) -> None:
-        if name not in self.state:
-            self.state[name] = [torch.zeros_like(parameter), torch.zeros_like(parameter), torch.zeros(())]
-        (mean, square, steps), (beta1, beta2) = self.state[name], ADAM_BETAS
-        options |= {"beta1": beta1, "beta2": beta2, "eps": self.hyper["eps"], "amsgrad": False}
-        adam([parameter], [gradient], [mean], [square], [], [steps], **options)
+    def _adam(self, names: list[str], params: list[Tensor], gradients: list[Tensor], **options: Any) -> None:
+        for name, parameter in zip(names, params, strict=True):
+            if name not in self.state:
+                self.state[name] = torch.zeros_like(parameter), torch.zeros_like(parameter), torch.zeros(())
+        means, squares, steps = map(list, zip(*(self.state[name] for name in names), strict=True))
+        options |= {"beta1": ADAM_BETAS[0], "beta2": ADAM_BETAS[1], "eps": self.hyper["eps"], "amsgrad": False}
+        adam(params, gradients, means, squares, [], steps, **options)

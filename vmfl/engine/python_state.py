@@ -10,10 +10,10 @@ import random
 import sys
 import sysconfig
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache, partial
+from functools import lru_cache, partial
 from operator import length_hint
 from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, TypeVar
@@ -45,7 +45,8 @@ def reachable(root: Any, outside: bool = False) -> Iterator[tuple[str, Any]]:
         elif id(value) not in seen and depth < _DEEPEST:
             seen[id(value)] = value
             yield path, value
-            if not isinstance(value, _NOT_STATE):
+            is_empty = type(value) in (dict, OrderedDict, set) and not value  # as most of a module's attributes are
+            if not (is_empty or isinstance(value, _NOT_STATE)):
                 parts = [*_parts(value), *(_outside_parts(value) if outside else ())]
                 waiting.extend((f"{path}.{key}" if path else str(key), part, depth + 1) for key, part in parts)
 
@@ -72,12 +73,13 @@ def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
                 yield variable, cell.cell_contents
     if not isinstance(value, type):
         yield from list(getattr(value, "__dict__", {}).items())
-        slots = (name for kind in type(value).__mro__ for name, one in vars(kind).items() if _is_slot(kind, one))
-        yield from ((name, getattr(value, name, None)) for name in slots)
+        yield from ((name, getattr(value, name, None)) for name in _slots_of(value.__class__))
 
 
-def _is_slot(kind: type, attribute: Any) -> bool:
-    return isinstance(attribute, MemberDescriptorType) and "__slots__" in vars(kind)
+@lru_cache(maxsize=256)
+def _slots_of(kind: type) -> list[str]:
+    attributes = [vars(base) for base in kind.__mro__ if "__slots__" in vars(base)]
+    return [name for own in attributes for name, one in own.items() if isinstance(one, MemberDescriptorType)]
 
 
 def _outside_parts(value: Any) -> Iterator[tuple[Any, Any]]:
@@ -91,7 +93,7 @@ def _outside_parts(value: Any) -> Iterator[tuple[Any, Any]]:
         yield from ((f"{kind.__name__}.{name}", one) for name, one in members.items())
 
 
-@cache
+@lru_cache(maxsize=256)
 def _is_users_class(kind: type) -> bool:
     """And not one of Python, of an installed library or of vmfl."""
     package = kind.__module__.partition(".")[0]

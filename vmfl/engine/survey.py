@@ -30,7 +30,6 @@ ROWS = 5  # in the batch that most trials use
 _OTHER_SIZES = (2, 3, 4, 7)
 _CHECKPOINTS = "checkpoints its activations"
 _HOOK_CALLS = (Tensor.register_hook, Tensor.grad_fn.__get__, Tensor.requires_grad.__get__)  # type: ignore[union-attr, attr-defined]
-_SIZE_CALLS = (Tensor.__len__, Tensor.size, Tensor.numel, Tensor.shape.__get__)  # type: ignore[attr-defined]
 _EVERY_SIZE_UP_TO = 32  # for a model that looks at sizes
 
 
@@ -63,9 +62,10 @@ def survey(model: Model, loss: Loss, feed: Feed, most_rows: int) -> ModelPropert
 
 def shaken_tensors(model: Model) -> dict[str, Tensor]:
     """The initial weights with a little noise, since a layer that starts at zero hides whatever comes before it."""
-    weights = model.weights_of(model.factory.original)
-    weights.params.add_(some_noise(weights.params), alpha=0.03)
-    return model.tensors(weights)
+    tensors = model.initial_tensors()
+    for name in model.params:
+        tensors[name].add_(some_noise(tensors[name]), alpha=0.03)
+    return tensors
 
 
 def _survey(model: Model, trials: Trials, most_rows: int) -> ModelProperties:
@@ -88,7 +88,7 @@ def _survey(model: Model, trials: Trials, most_rows: int) -> ModelProperties:
     activation_bytes = trials.activation_bytes(ROWS) // ROWS
     lone = trials.attempt([0])
     sizes = {*_OTHER_SIZES, most_rows, *(2**power for power in range(3, most_rows.bit_length()))}
-    if any(call.function in _SIZE_CALLS for call in usual.calls + usual.loss_calls):
+    if usual.looks_at_sizes:
         sizes |= {*range(min(most_rows, _EVERY_SIZE_UP_TO))}
     others = [] if obstacle else [trials.attempt(range(size)) for size in sorted(sizes - {0, 1, ROWS})]
     if not all(same_functions(other, usual) for other in others if other):  # so nothing found above need hold there
@@ -172,7 +172,7 @@ def _try_evaluation(model: Model, trials: Trials, keyed_dropout: bool) -> _Evalu
         seed_generators(0, model.device)
         return trials.evaluate(ROWS, keyed_dropout)
 
-    load_tensors(trials.module, model.tensors(model.weights_of(model.factory.original)))
+    load_tensors(trials.module, model.initial_tensors())
     trials.module.eval()
     outputs()
     load_tensors(trials.module, trials.tensors)  # other weights, with no training in between, as in a sweep

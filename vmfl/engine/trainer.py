@@ -156,7 +156,7 @@ class Trainer:
         """Switch to `execution`, and train and audit the round with it."""
         self._adopt(replace(execution, width=self._asked_width))
         attempt = self.attempt(request, workers)
-        workers.run(attempt.work)
+        workers.run(attempt.take_work())
         return self._outcome(attempt, workers)
 
     def _redo(self, request: Request, problem: Problem, workers: Workers) -> Trained:
@@ -201,5 +201,5 @@ class Trainer:
 def train(requests: Sequence[tuple[Trainer, Request]], workers: Workers) -> list[Trained]:
     """Train the lanes of several tasks side by side."""
     attempts = [trainer.attempt(request, workers) for trainer, request in requests]
-    workers.run([item for attempt in attempts for item in attempt.work])
+    workers.run([item for attempt in attempts for item in attempt.take_work()])
     return [trainer.settle(attempt, workers) for (trainer, _), attempt in zip(requests, attempts, strict=True)]

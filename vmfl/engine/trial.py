@@ -1,5 +1,7 @@
 """Forward passes of the user's own module on chosen samples, with a record of the torch functions that it calls."""
 
+import sys
+import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,6 +16,8 @@ from vmfl.engine.model import Tensors, load_tensors, named_tensors
 from vmfl.engine.noise import keyed_noise
 from vmfl.engine.work import NewBytes
 from vmfl.utils.nested import leaves, tensors_in
+
+_SIZE_CALLS = (Tensor.__len__, Tensor.size, Tensor.numel, Tensor.shape.__get__)  # type: ignore[attr-defined]
 
 
 class TorchCall(NamedTuple):
@@ -30,6 +34,7 @@ class Trial(NamedTuple):
     loss_calls: list[TorchCall]  # of a loss of the user's own
     loss_per_sample: bool  # and not one number for the batch
     changes_buffers: bool
+    looks_at_sizes: bool  # in code other than PyTorch's own layers
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,7 @@ class Trials:
             results=torch.cat([tensor.detach().flatten().double() for tensor in shown]),
             calls=forward.calls,
             loss_calls=[] if self.loss.builtin else own_loss.calls,
+            looks_at_sizes=forward.looks_at_sizes or (own_loss.looks_at_sizes and not self.loss.builtin),
             loss_per_sample=bool(values.dim()),
             changes_buffers=not all(torch.equal(now[n], self.tensors[n]) for n in buffers if n in self.tensors),
         )
@@ -110,12 +116,21 @@ class _Recorder(Intercept):
     def __init__(self, *rules: Rule) -> None:
         super().__init__(*rules)
         self.calls: list[TorchCall] = []
+        self.looks_at_sizes = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_function__(func, types, args, kwargs)
+        if func in _SIZE_CALLS and not self.looks_at_sizes:
+            self.looks_at_sizes = not _caller().startswith("torch.nn.")
         given = [*leaves((args, kwargs or {}))]
         given += [bound for one in given if isinstance(one, slice) for bound in (one.start, one.stop, one.step)]
         numbers = [one for one in given if isinstance(one, (int, float, str))]
         shapes = [one.shape for one in given if isinstance(one, Tensor)]
         self.calls.append(TorchCall(func, numbers, shapes, result.shape if isinstance(result, Tensor) else None))
         return result
+
+
+def _caller() -> str:
+    """The name of the Python module that called the torch function which is being recorded."""
+    names = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next(name for name in names if name not in (__name__, "torch.overrides", "torch._tensor"))

@@ -19,7 +19,6 @@ class Entry(NamedTuple):
 
 # In the order that they are applied: some build on an earlier one, and do nothing without it.
 ACCELERATIONS = {
-    "keep_memory": Entry("cpu", "Lets the C allocator reuse freed memory instead of returning it to the system."),
     "channels_last": Entry("cpu", "Runs image layers with the lanes folded into the channels, channels-last."),
     "fused_linear": Entry("cpu", "Adds a linear layer's gradient straight into its weights."),
     "shared_weights": Entry("cpu", "Lets small clients share the weights of linear layers."),
@@ -31,6 +30,7 @@ ACCELERATIONS = {
     "sparse_embedding": Entry("cpu", "Updates only the rows of an embedding that were looked up."),
     "tiles": Entry("cpu", "Runs convolution and max-pooling a few samples at a time, within the cache."),
     "onednn": Entry("cpu", "Sends large matrix products to oneDNN."),
+    "keep_memory": Entry("cpu", "Lets the C allocator reuse freed memory instead of returning it to the system."),
     "cuda_graphs": Entry("cuda", "Launches a whole step as one CUDA graph."),
 }
 

@@ -24,7 +24,7 @@ class LinearLayers(NamedTuple):
 
 
 def find_linear_layers(model: Model, feed: Feed) -> LinearLayers:
-    tensors = model.tensors(model.weights_of(model.factory.original))
+    tensors = model.initial_tensors()
     x = channels_first(feed.example(ROWS)[0])
     uses, forward = _WeightUses(tensors, x), Forward(model, stacked=False, arrange_inputs=lambda x: x)
     model.instance(training=True)

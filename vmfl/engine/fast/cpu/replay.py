@@ -131,7 +131,7 @@ def _example(trainer: ChunkTrainer, lanes: int, rows: int, length: int) -> tuple
     lanes = lanes if step.forward.stacked else 1
     x, y = trainer.feed.example(lanes * rows)
     batch = Batch(x, y, torch.ones(len(x)), torch.arange(lanes))
-    start = model.tensors(model.weights_of(model.factory.original))
+    start = model.initial_tensors()
     weights = {name: trainer.allocate(tensor[None], lanes).copy_(tensor) for name, tensor in start.items()}
     for layer in step.layers.values() if isinstance(step, FusedStep) else ():
         batch = layer.example(weights, batch, length)
