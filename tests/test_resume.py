@@ -139,6 +139,17 @@ def test_a_run_stored_in_format_1_opens_and_goes_on(tmp_path):
     assert vmfl.report(stored).table.set_index("metric")["mean"]["accuracy"] == pytest.approx(resumed.final["accuracy"])
 
 
+def test_a_sweep_stored_in_format_1_opens_and_goes_on(tmp_path):
+    stored = shutil.copytree(Path(__file__).parent / "stored" / "format-1-sweep", tmp_path / "stored")
+    resumed = vmfl.resume(stored, rounds=4, quiet=True).runs
+    for run in resumed:
+        unbroken = vmfl.train(run.folder / "config.yaml", out=tmp_path / run.folder.name, quiet=True)
+        torch.testing.assert_close(run.state_dict("digits"), unbroken.state_dict("digits"))
+        assert run.metrics["round"].tolist() == [1, 2, 3, 4]
+    mean = sum(run.final["accuracy"] for run in resumed) / 2
+    assert vmfl.report(stored).table.set_index("metric")["mean"]["accuracy"] == pytest.approx(mean)
+
+
 def test_a_run_that_failed_in_round_1_goes_on_once_its_code_is_mended(train, tmp_path):
     code = "import vmfl.policies\nclass P(vmfl.policies.MultiFedAvg):\n    def observe(self, *_): return {}\n"
     (tmp_path / "p.py").write_text(code.replace("{}", "1 / 0"))
