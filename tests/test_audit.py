@@ -182,6 +182,6 @@ def test_an_audit_changes_no_bit_of_the_round():
 
 def test_a_client_that_diverges_is_no_mismatch():
     lanes = make_lanes([16, 16], 4)
-    lanes = replace(lanes, hyper=lanes.hyper | {"lr": np.array([1e30, 0.1])})
+    lanes = replace(lanes, hyper=lanes.hyper | {"lr": np.array([np.inf, 0.1])})
     trained = run(make_trainer(*zoo.case(zoo.mlp, zoo.VECTOR, 32), lanes, 4), lanes)
     assert trained.fallback is None and trained.lanes.finite.tolist() == [0, 1]

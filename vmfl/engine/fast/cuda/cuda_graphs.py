@@ -5,9 +5,9 @@ Rates and dropout keys are tensors there, which the graph reads anew at each lau
 
 - Graphs are launched one after another, on the one stream that everything else runs on. They share a memory pool and
   a cuBLAS workspace, so no two may run at once.
-- Destroying a graph frees that workspace under all the others (PyTorch issue 193402). So every graph of the process,
+- Destroying a graph frees that workspace under all the others (pytorch/pytorch#193402). So every graph of the process,
   even one whose capture failed, is held in one place, and they are only ever destroyed together.
-- The garbage collector is off during a capture, since freeing a graph then would spoil it (PyTorch issue 161037).
+- The garbage collector is off during a capture, since freeing a graph then would spoil it.
 """
 
 import gc
