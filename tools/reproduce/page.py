@@ -107,7 +107,7 @@ def times_table(read: Read) -> Iterator[list]:
     yield ["Study", "Runs", "Seconds for all", "Seconds a run", "Published, seconds a run"]
     published = read("published-report").query("round == 100").groupby("study")["seconds"].agg(["min", "max"])
     published.loc["fedprox-5000"] = 1069.77, 1801.34  # the report's Table 3
-    for study, (least, most) in published.iterrows():
+    for study, (least, most) in published.drop("fedavgm-clients").iterrows():
         seconds = read(study).query("round == 100")["seconds"]
         whole = seconds.max()
         yield [
@@ -131,7 +131,7 @@ TABLES: dict[str, Callable[[Read], Iterator[list]]] = {
         study="fedavgm-clients",
         down="clients",
         across="round",
-        names={"accuracy": {100: "As trained"}, "fresh_accuracy": {100: "With fresh statistics"}},
+        names={"accuracy": {100: "Fresh statistics"}, "averaged_accuracy": {100: "Averaged statistics"}},
     ),
     "stragglers": stragglers_table,
     "5000": partial(
@@ -146,7 +146,7 @@ TABLES: dict[str, Callable[[Read], Iterator[list]]] = {
         study="fedavgm-alphas",
         down=ALPHA,
         across="variant",
-        names={"accuracy": SERVERS, "fresh_accuracy": {key: f"{name}, fresh" for key, name in SERVERS.items()}},
+        names={"accuracy": SERVERS, "averaged_accuracy": {key: f"{name}, averaged" for key, name in SERVERS.items()}},
     ),
     "times": times_table,
 }
@@ -198,7 +198,7 @@ def rebuild(docs: Path) -> None:
 
     page = docs / "reproduction.md"
     page.write_text(filled(page.read_text("utf-8"), read), "utf-8")
-    statistics = {"accuracy": "As trained", "fresh_accuracy": "With fresh BatchNorm statistics"}
+    statistics = {"accuracy": "Fresh BatchNorm statistics", "averaged_accuracy": "Averaged statistics"}
     plots = {
         "published": [(title, partial(against_published, read=read, metric=m)) for m, title in TITLES.items()],
         "policies": [(f"alpha {a:g}", partial(trade_off, runs=runs)) for a, runs in all_policies(read).groupby(ALPHA)],

@@ -13,6 +13,7 @@ import torch
 import vmfl
 from vmfl.config.schema import flattened
 from vmfl.data import sources
+from vmfl.engine.model import unflatten
 from vmfl.models import fedavgm_cnn
 from vmfl.output.results import Result
 from vmfl.reports import report
@@ -42,11 +43,12 @@ STUDIES = {
     "fedprox-5000": Study(
         "report", ("per_round",), ((10, 1), (100, 1)), figures=("accuracy-by-round", "loss-by-round")
     ),
-    "fedavgm-clients": Study("report", ("clients",), ((10, 1), (50, 1), (100, 1)), precision="bf16"),
+    "fedavgm-clients": Study("report", ("clients",), ((10, 1), (50, 1), (100, 1)), ("accuracy",), "bf16"),
     "fedavgm-alphas": Study(
         "report",
         ("partition.alpha", "variant"),
         ((25, 1),),
+        ("accuracy",),
         precision="bf16",
         figures=("partitions",),
     ),
@@ -84,20 +86,20 @@ def _rows(study: Study, run: SavedRun) -> Iterator[dict[str, Any]]:
         row = {key: config[key] for key in study.keys} | {"round": at, "last": last, "seed": run.seed}
         row |= {metric: figures[metric] for metric in study.metrics}
         if config[f"tasks.{run.tasks[0]}.model"] == "fedavgm-cnn" and at == run.rounds:
-            row["fresh_accuracy"] = _with_fresh_statistics(run)
+            row["averaged_accuracy"] = _with_averaged_statistics(run)
         yield row
 
 
 @torch.no_grad()
-def _with_fresh_statistics(run: SavedRun) -> float:
-    """The final model's test accuracy, once BatchNorm's statistics are taken anew from 2,000 training images."""
+def _with_averaged_statistics(run: SavedRun) -> float:
+    """The final model's test accuracy with the clients' averaged BatchNorm statistics, which the checkpoint has."""
     (task,) = run.tasks
     arrays = sources.load(run.config["tasks"][task]["data"])
     model = fedavgm_cnn((1, 28, 28), 10)
-    model.load_state_dict(Result(run.folder).state_dict(task))
-    train, test = (
-        (torch.tensor(x).permute(0, 3, 1, 2) / 255).split(100) for x in (arrays.x_train[:2000], arrays.x_test)
-    )
-    torch.optim.swa_utils.update_bn(train, model.to(memory_format=torch.channels_last))
-    predicted = torch.cat([model.eval()(x).argmax(1) for x in test])
+    state = torch.load(run.folder / "checkpoint.pt", map_location="cpu", weights_only=True)["state"]
+    averaged = unflatten(state["buffers"][0], {name: buffer.shape for name, buffer in model.named_buffers()})
+    model.load_state_dict(Result(run.folder).state_dict(task) | averaged)
+    model.eval().to(memory_format=torch.channels_last)
+    batches = (torch.tensor(arrays.x_test).permute(0, 3, 1, 2) / 255).split(100)
+    predicted = torch.cat([model(x).argmax(1) for x in batches])
     return float((predicted.numpy() == arrays.y_test).mean())
