@@ -18,6 +18,7 @@ from unittest.mock import patch
 import vmfl
 from vmfl.engine.audit import Audit
 from vmfl.engine.evaluator import Evaluator
+from vmfl.engine.fast.cpu import replay
 from vmfl.experiment import loop
 from vmfl.output.recorder import Recorder
 from vmfl.output.results import Result
@@ -77,20 +78,25 @@ def logging(scratch: str) -> Iterator[tuple]:
 
 
 def audit(scratch: str) -> Iterator[tuple]:
-    """All of the audit's own work counts, although on several cores part of it runs beside the round's."""
+    """The audit's seconds on all threads, over the run's. Recording a step, which training needs anyway, is left out."""
     yield "Run", "Seconds", "Audits", "Their share"
-    resnet = {"tasks.gtsrb": None, "tasks.cifar10.model": "resnet18", "tasks.cifar10.fraction": 0.1, "rounds": 45}
+    resnet = {"tasks.gtsrb": None, "tasks.cifar10.model": "resnet18", "tasks.cifar10.fraction": 0.1, "rounds": 60}
     for label, preset, settings in (
-        ("`demo`, 2,000 rounds", "demo", {"rounds": 2000}),
         ("`fpc`, 45 rounds", "fpc", {"rounds": 45}),
-        ("ResNet-18 on a tenth of CIFAR-10, 45 rounds", "fpc", resnet | {"local.batch_size": 16, "per_round": 6}),
+        ("ResNet-18 on a tenth of CIFAR-10, 60 rounds", "fpc", resnet | {"local.batch_size": 16, "per_round": 6}),
     ):
         with ExitStack() as stack:
             training = timed(stack, Audit, "__init__", "_train_fast", "_train_plain", "verdict")
             evaluation = timed(stack, Evaluator, "_problem")
+            recording = timed(stack, replay, "straight_line")
             result = vmfl.train(preset, settings, out=mkdtemp(dir=scratch), quiet=True)
         seconds, rounds = result.final["seconds"], next(iter(result.summary["audit"].values()))["rounds"]
-        yield label, f"{seconds:.0f}", f"{len(rounds)}", f"{sum(training + evaluation) / seconds:.1%}"
+        yield (
+            label,
+            f"{seconds:.0f}",
+            f"{len(rounds)}",
+            f"{(sum(training + evaluation) - sum(recording)) / seconds:.1%}",
+        )
 
 
 def policies(scratch: str) -> Iterator[tuple]:
