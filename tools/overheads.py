@@ -78,7 +78,7 @@ def logging(scratch: str) -> Iterator[tuple]:
 
 
 def audit(scratch: str) -> Iterator[tuple]:
-    """The audit's seconds on all threads, over the run's. Recording a step, which training needs anyway, is left out."""
+    """The audit's seconds on all threads, over the run's. Recording a step is left out: training needs that too."""
     yield "Run", "Seconds", "Audits", "Their share"
     resnet = {"tasks.gtsrb": None, "tasks.cifar10.model": "resnet18", "tasks.cifar10.fraction": 0.1, "rounds": 60}
     for label, preset, settings in (
