@@ -25,9 +25,9 @@ class ModuleFactory:
         self._build, self._seed, self._inputs, self._initialize = build, seed, inputs, initialize
         first, second = self._built(), self._built()
         # A user may give a module instead of a factory, or a factory that wraps one. That module must stay untouched.
-        self._must_copy = not {*map(id, _tensors(first))}.isdisjoint(map(id, _tensors(second)))
+        is_given = not {*map(id, _tensors(first))}.isdisjoint(map(id, _tensors(second)))
         self._unused = [first, second]
-        self._given = first if self._must_copy else None
+        self._given = first if is_given else None
         dtypes = {tensor.dtype for tensor in _tensors(first)}
         # The samples are float32. A model with float64 tensors keeps them if it can, and one with half precision only
         # if it must. Any other is converted.
@@ -71,10 +71,10 @@ class ModuleFactory:
         if self._given is None:
             return
         parts = {id(part) for _, part in reachable(self._given) if isinstance(part, (nn.Module, Tensor, dict, list))}
-        if parts.isdisjoint(id(part) for _, part in reachable(loss, outside=True)):
+        reached = {id(part) for _, part in reachable(loss, outside=True)}
+        if parts.isdisjoint(reached):
             return
-        held = {id(part) for _, part in reachable(loss)}
-        through_globals = {id(part) for _, part in reachable(loss, outside=True)} - held
+        through_globals = reached - {id(part) for _, part in reachable(loss)}
         if through_globals & {*map(id, self._given.parameters())} or self._reads_the_module(self._given, loss, targets):
             raise VmflError(
                 "the loss reads the model that was given, but vmfl trains copies of it: "
@@ -116,7 +116,7 @@ class ModuleFactory:
     def _next(self) -> nn.Module:
         module = self._unused.pop() if self._unused else self._built()
         try:
-            return (faithful_copy(module) if self._must_copy else module).cpu()
+            return (module if self._given is None else faithful_copy(module)).cpu()
         except TypeError as error:
             raise VmflError(f"the model cannot be copied ({error}): give a function that builds it") from error
 

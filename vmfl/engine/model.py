@@ -41,6 +41,7 @@ class Model:
         self.dtypes = {name: tensor.dtype for name, tensor in moving.items()}
         self.dtype = torch.float64 if any(p.dtype == torch.float64 for p in params.values()) else torch.float32
         self.bytes = sum(tensor.nbytes for tensor in moving.values())
+        self.bytes_in_fp32 = sum(4 * tensor.numel() for tensor in moving.values())  # which chunks are sized by
         names = {id(tensor): name for name, tensor in moving.items()}
         self._slots = {f"0.{slot}": names[id(t)] for slot, t in _slots(factory.original) if id(t) in names}
         huge = {name: tensor.to(device) for name, tensor in _huge_integers(factory.original).items()}

@@ -68,8 +68,7 @@ class Trainer:
         if properties.obstacle:
             log.warning(f"{name}: training a lane at a time in the plain loop, because {properties.obstacle}")
         step = Step(Forward(model, bf16=bf16), loss, optimizer)
-        weight_bytes = sum(4 * shape.numel() for shape in (model.params | model.buffers).values())
-        self.bare = ChunkTrainer(step, properties, feed, extent, weight_bytes)
+        self.bare = ChunkTrainer(step, properties, feed, extent, model.bytes_in_fp32)
         self._asked_width = execution.width
         self._audited_rows: dict[ChunkTrainer, int] = {}  # the largest batch in each trainer's audits
         self._audited_round = 0

@@ -24,7 +24,7 @@ class OneLane(Acceleration):
     def training(self, trainer: ChunkTrainer) -> ChunkTrainer:
         properties, rows, model = trainer.properties, trainer.extent.rows, trainer.step.forward.model
         # Lanes that keep less than a whole model share the rest, which they can only do side by side.
-        sharing = trainer.weight_bytes < sum(4 * shape.numel() for shape in (model.params | model.buffers).values())
+        sharing = trainer.weight_bytes < model.bytes_in_fp32
         large_convolutions = rows * convolution_work(properties) > _LARGE_CONVOLUTIONS and not sharing
         better_alone = properties.vmap_loops or rows * _lstm_work(properties) > _LARGE_LSTM or large_convolutions
         self.used = better_alone and trainer.width in (None, 1)
