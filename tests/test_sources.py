@@ -114,6 +114,33 @@ def test_the_hold_out_leaves_every_owner_a_sample():
     assert np.array_equal(arrays.owners, arrays.x_train[:, 0]) and len(arrays.owner_names) == 11
 
 
+def test_test_samples_keep_their_owners(caplog):
+    data = {"x_train": X, "y_train": Y, "client_train": [10, 9, 9, 10]}
+    arrays = load(data | {"x_test": X, "y_test": Y, "client_test": ["9", "3", "10", "10"]})
+    assert (arrays.owner_names, arrays.test_owners.tolist()) == (("9", "10"), [0, -1, 1, 1])
+    assert "1 of 4 test samples are of clients that have no training samples ('3')" in caplog.text
+    assert load(data, test=(X, Y)).test_owners is None
+    owners = np.arange(40) % 4
+    arrays = load({"x_train": owners[:, None], "y_train": owners % 2, "client_train": owners})
+    assert np.array_equal(arrays.test_owners, arrays.x_test[:, 0])
+
+
+@pytest.mark.parametrize(("first", "second"), [("a", "b"), ("1", "2")])
+def test_a_test_table_names_its_owners(tmp_path, first, second):
+    (tmp_path / "train.csv").write_text(f"f,client,label\n1,{first},0\n2,{second},1\n")
+    (tmp_path / "test.csv").write_text(f"f,client,label\n1,{second},0\n2,,1\n3,{first},1\n")
+    assert load(tmp_path / "train.csv", test=tmp_path / "test.csv").test_owners.tolist() == [1, -1, 0]
+
+
+def test_a_validation_split_is_read_like_the_test_split():
+    images = np.zeros((4, 3, 5, 5), np.uint8)
+    data = {"x_train": images, "y_train": list("bcbc"), "x_val": images[:2], "y_val": list("cb")}
+    arrays = load(data, image_size=2)
+    assert arrays.x_val.shape == (2, 2, 2, 3) and arrays.y_val.tolist() == [1, 0] and len(arrays.y_test) == 1
+    with pytest.raises(VmflError, match="validation inputs are float32"):
+        load(data | {"x_val": np.zeros((2, 5, 5, 3))})
+
+
 def test_tensors_and_datasets():
     x, y = torch.tensor(X, dtype=torch.bfloat16, requires_grad=True), torch.tensor(Y)
     for data in ({"x_train": x, "y_train": y}, (x, y), torch.utils.data.TensorDataset(x, y)):

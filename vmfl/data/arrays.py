@@ -17,6 +17,10 @@ class Arrays:
     owners: np.ndarray | None = None  # [train] int64 index into `owner_names`
     owner_names: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()  # the features' names, if the data came from a table
+    # [test] int64 index into `owner_names`, or -1 for a sample whose owner has no training samples.
+    test_owners: np.ndarray | None = None
+    x_val: np.ndarray | None = None  # a validation split, if the data has one, in the same form as the test split
+    y_val: np.ndarray | None = None
 
     @property
     def is_image(self) -> bool:

@@ -49,7 +49,7 @@ def read_samples(
             table.source,
             np.stack([values[index] for _, values in features]).T,
             labels[index],
-            owners=_strings(table.text(owner)) if has_owners and index == 0 else None,
+            owners=_owners(table, owner, for_training=index == 0) if has_owners else None,
             columns=columns,
             rows=table.frame.index.to_numpy(),
             gaps=gaps[index] if gaps else None,
@@ -87,6 +87,16 @@ def _feature_names(tables: Sequence[Table], label: str, owner: str) -> list[str]
 
 def _strings(cells: pd.Series) -> np.ndarray:
     return cells.to_numpy(object).astype(str)
+
+
+def _owners(table: Table, name: str, for_training: bool) -> np.ndarray | None:
+    """A test table need not say who owns its rows, nor do so for all of them."""
+    if for_training:
+        return _strings(table.text(name))
+    if name not in table.frame or name in table.objects:
+        return None
+    cells = table.frame[name]
+    return _strings(cells) if cells.dtype == TEXT else np.array(cells.to_numpy(object, na_value=np.nan).tolist())
 
 
 def _labels(tables: Sequence[Table], name: str, regression: bool | None) -> list[np.ndarray]:

@@ -86,7 +86,7 @@ def to_splits(found: Sequence[Split | Pictures]) -> list[Split]:
         extremes = [value for item in pictures for value in item.extremes] or [0]
         arrays = [array for item in pictures for array in item.arrays(min(extremes), max(extremes))]
         stacked = _stack(arrays, [name for item in pictures for name in item.names])
-        stacks = iter(np.split(stacked, [len(pictures[0].names)]))
+        stacks = iter(np.split(stacked, np.cumsum([len(item.names) for item in pictures])))
     return [Split(item.source, next(stacks), item.labels) if isinstance(item, Pictures) else item for item in found]
 
 

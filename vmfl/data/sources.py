@@ -12,7 +12,7 @@ from vmfl.data.arrays import Arrays
 from vmfl.data.images import Pictures
 from vmfl.data.objects import as_array, as_labels, read_pairs
 from vmfl.data.pixels import ImageSize
-from vmfl.data.splits import Split, assemble, listed
+from vmfl.data.splits import SPLIT_NAMES, Split, assemble, listed
 from vmfl.utils.errors import VmflError, brief, unknown
 
 KNOWN = {
@@ -23,7 +23,8 @@ KNOWN = {
     "demo-digits": "UCI digits: 1,437 handwritten digits of 8x8, 10 classes (in the package)",
     "demo-fashion": "Part of Fashion-MNIST: 6,000 articles of clothing of 28x28, 10 classes (in the package)",
 }
-KEYS = ("x_train", "y_train", "x_test", "y_test", "client_train")
+Found = dict[str, Split | Pictures]  # the splits that a source holds, by their keys in `SPLIT_NAMES`
+KEYS = ("x_train", "y_train", "client_train", "x_test", "y_test", "client_test", "x_val", "y_val")
 
 
 def load(
@@ -46,12 +47,12 @@ def load(
     given = {"data": data} if test is None else {"data": data, "test_data": test}
     tables = [_tables(source) for source in given.values()]
     of_tables = {"label_column": label, "client_column": client, "ignore_columns": ignore, "missing": missing}
-    found: Sequence[Split | Pictures]
+    found: Found
     if all(tables):
         from vmfl.data.features import read_samples
 
         chosen = tables[0] if test is None else [tables[0][0], tables[1][-1]]
-        found = read_samples(chosen, label, client, ignore, missing, regression)
+        found = _in_order(read_samples(chosen, label, client, ignore, missing, regression))
     elif any(tables):
         raise VmflError("if one of data and test_data is a table, the other must be a table too")
     elif used := [key for key, value in of_tables.items() if value]:
@@ -59,12 +60,19 @@ def load(
     else:
         found = _read(data, "data", image_size)
         if test is not None:
-            found = [found[0], _read(test, "test_data", image_size)[-1]]
-    splits = images.to_splits(found)
+            other = _read(test, "test_data", image_size)
+            found["test"] = other.get("test") or other["train"]
+            del other
+    names, splits = list(found), images.to_splits(list(found.values()))
     del found  # so that the images are not held a third time
     if image_size is not None:
         splits = images.resize(splits, image_size)
-    return assemble(splits[0], splits[1] if splits[1:] else None, regression)
+    return assemble(dict(zip(names, splits, strict=True)), regression)
+
+
+def _in_order(splits: Sequence[Split | Pictures]) -> Found:
+    """From a training split that a test split may follow."""
+    return dict(zip(SPLIT_NAMES, splits, strict=False))
 
 
 def _tables(source: Any) -> list[Any]:
@@ -77,14 +85,14 @@ def _tables(source: Any) -> list[Any]:
     return files.parquet_splits(path) if path.is_dir() else [source] if files.is_table(path) else []
 
 
-def _read(source: Any, key: str, image_size: ImageSize) -> Sequence[Split | Pictures]:
-    """The splits that `source` holds, the training one first. `key` is the configuration's name for it."""
+def _read(source: Any, key: str, image_size: ImageSize) -> Found:
+    """The splits that `source` holds. `key` is the configuration's name for it."""
     if isinstance(source, str) and source in KNOWN:
         return _known(source, key)
     if isinstance(source, str | os.PathLike):
         path = Path(source)
         if path.is_dir():
-            return images.read_folder(path, image_size)
+            return _in_order(images.read_folder(path, image_size))
         if not path.exists():
             if path.suffix or path.name != str(source):
                 raise VmflError(f"{path}: no such file or folder")
@@ -98,15 +106,15 @@ def _read(source: Any, key: str, image_size: ImageSize) -> Sequence[Split | Pict
     if isinstance(source, Mapping):
         return _mapping(source, key, key)
     if isinstance(source, tuple) and len(source) == 2:
-        return [Split(key, as_array(source[0], key), as_labels(source[1], key))]
+        return {"train": Split(key, as_array(source[0], key), as_labels(source[1], key))}
     if hasattr(source, "__getitem__") or isinstance(source, Iterable):
-        return [read_pairs(source, key, image_size)]
+        return {"train": read_pairs(source, key, image_size)}
     raise VmflError(
         f"{key} must be a name, a path, a mapping, a tuple (x, y) or a Dataset, not {type(source).__name__}"
     )
 
 
-def _known(name: str, key: str) -> list[Split]:
+def _known(name: str, key: str) -> Found:
     if name.startswith("demo-"):
         return _npz(Path(__file__).parent / "demo" / f"{name.removeprefix('demo-')}.npz", key)
     path = Path(os.environ.get("VMFL_DATA") or "~/.cache/vmfl").expanduser() / f"{name}.npz"
@@ -120,7 +128,7 @@ def _known(name: str, key: str) -> list[Split]:
         raise VmflError(f"{error}. Copy it again, or delete it to have it downloaded") from error
 
 
-def _npz(path: Path, key: str) -> list[Split]:
+def _npz(path: Path, key: str) -> Found:
     try:
         with path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as file:
             arrays = {name: file[name] if name.lower() in KEYS else None for name in file}
@@ -134,14 +142,17 @@ def _npz(path: Path, key: str) -> list[Split]:
     return _mapping(arrays, str(path), key)
 
 
-def _mapping(given: Mapping[str, Any], source: str, key: str) -> list[Split]:
+def _mapping(given: Mapping[str, Any], source: str, key: str) -> Found:
     arrays = {str(name).lower(): values for name, values in given.items()}  # X_train is as common as x_train
     if len(arrays) < len(given):
         raise VmflError(f"{source}: two of its keys differ only in letter case ({listed(given, 12)})")
-    names = [name for name in ("train", "test") if f"x_{name}" in arrays or f"y_{name}" in arrays]
-    if not names or (key == "data" and "train" not in names):
+    names = [name for name in SPLIT_NAMES if {f"x_{name}", f"y_{name}", f"client_{name}"} & {*arrays}]
+    if "train" not in names and (key == "data" or "test" not in names):
         names = ["train"]
-    if missing := [f"{axis}_{name}" for name in names for axis in "xy" if f"{axis}_{name}" not in arrays]:
+    needed = [f"{axis}_{name}" for name in names for axis in "xy"]
+    if key == "data" and "client_test" in arrays:
+        needed.append("client_train")
+    if missing := [name for name in needed if name not in arrays]:
         raise VmflError(f"{source}: needs {' and '.join(missing)}, but holds {listed(given, 12) or 'nothing'}")
     if unread := [name for name in given if str(name).lower() not in KEYS]:
         raise VmflError(
@@ -152,7 +163,7 @@ def _mapping(given: Mapping[str, Any], source: str, key: str) -> list[Split]:
         name: (as_labels if name.startswith("y") else as_array)(values, f"{source}, {name}")
         for name, values in arrays.items()
     }
-    return [
-        Split(f"{source} ({name})", found[f"x_{name}"], found[f"y_{name}"], found.get(f"client_{name}"))
+    return {
+        name: Split(f"{source} ({name})", found[f"x_{name}"], found[f"y_{name}"], found.get(f"client_{name}"))
         for name in names
-    ]
+    }

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,7 @@ from vmfl.utils.errors import VmflError
 log = logging.getLogger("vmfl")
 
 HOLD_OUT = 0.2
+SPLIT_NAMES = {"train": "training", "test": "test", "val": "validation"}  # as messages call them
 CHANNELS = (1, 3, 4)
 # What programs write for a missing word. Letter case counts, since Na is sodium, and "none" can be a real answer.
 MISSING_WORDS = ("", "?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null")
@@ -38,48 +39,91 @@ class Split:
             raise VmflError(f"{self.source}, {place}: {problem}")
 
 
-def assemble(train: Split, test: Split | None, regression: bool | None) -> Arrays:
-    """Check the splits, number their classes and owners, and hold out a test split if there is none."""
-    splits = [train] if test is None else [train, test]
-    for split in splits:
-        _check(split)
-    width = splits[0].y.shape[-1]
-    one_hot = regression is False and all(_is_one_hot(split, width) for split in splits)
-    xs = [_inputs(split) for split in splits]
-    for what, arrays in (("inputs", xs), ("labels", [split.y for split in splits])):
-        if arrays[0].shape[1:] != arrays[-1].shape[1:]:
-            raise VmflError(
-                f"{splits[-1].source}: the test {what} have shape {arrays[-1].shape[1:]}, "
-                f"but the training {what} have {arrays[0].shape[1:]}"
-            )
-    if (xs[0].dtype == np.uint8, xs[0].dtype.kind == "f") != (xs[-1].dtype == np.uint8, xs[-1].dtype.kind == "f"):
-        raise VmflError(
-            f"{splits[-1].source}: the test inputs are {xs[-1].dtype}, but the training ones are {xs[0].dtype}"
-        )
+def assemble(given: Mapping[str, Split], regression: bool | None) -> Arrays:
+    """Check the splits, number their classes and owners, and hold out a test split if there is none.
 
-    if regression is None:
-        regression = _are_values(splits)
-    classes: tuple[str, ...] | None
-    if one_hot:
-        ys, classes = [split.y.argmax(1).astype(np.int64) for split in splits], tuple(map(str, range(width)))
-    else:
-        ys, classes = ([_targets(split) for split in splits], None) if regression else _classes(splits)
+    `given` has the split `train` first, and perhaps `test` and `val`.
+    """
+    train, splits = given["train"], list(given.values())
+    for split in splits:
+        _check(split, needs_owners=split is train)
+    xs = {name: _inputs(split) for name, split in given.items()}
+    for name, split in given.items():
+        _check_alike(split, SPLIT_NAMES[name], xs[name], xs["train"], train.y)
+    labels, classes = _labels(splits, regression)
+    ys = dict(zip(given, labels, strict=True))
+    by_class = classes is not None and ys["train"].ndim == 1
     (owners,), owner_names = ([None], ()) if train.owners is None else _number([train.owners])
 
-    if test is None:
+    if "test" in given:
+        test_owners = _test_owners(given["test"], owner_names)
+    else:
         if len(train.y) < 2:
             raise VmflError(f"{train.source}: one sample is too few to hold out a test split")
-        by_class = classes is not None and ys[0].ndim == 1
-        held = _hold_out(owners if owners is not None else ys[0] if by_class else np.zeros(len(ys[0]), int))
-        xs, ys = [xs[0][~held], xs[0][held]], [ys[0][~held], ys[0][held]]
+        held = _hold_out(owners if owners is not None else ys["train"] if by_class else np.zeros(len(train.y), int))
+        for arrays in (xs, ys):
+            arrays["train"], arrays["test"] = arrays["train"][~held], arrays["train"][held]
+        test_owners = None
         if owners is not None:
-            present, owners = np.unique(owners[~held], return_inverse=True)
+            present = np.unique(owners[~held])  # an owner whose only sample was held out is no client
+            numbers = np.full(len(owner_names), -1)
+            numbers[present] = np.arange(len(present))
+            owners, test_owners = numbers[owners[~held]], numbers[owners[held]]
             owner_names = tuple(owner_names[index] for index in present)
     if train.gaps is not None:
-        _fill(xs[0], xs[1], train)
-    if test is not None and classes is not None and ys[0].ndim == 1:
-        _check_test_classes(ys[0], ys[1], classes, test.source)
-    return Arrays(xs[0], ys[0], xs[1], ys[1], classes, owners, owner_names, train.columns)
+        _fill(xs["train"], xs["test"], train)
+    for name in list(given)[1:] if classes and by_class else ():
+        _check_test_classes(ys["train"], ys[name], classes or (), given[name].source, SPLIT_NAMES[name])
+    return Arrays(
+        xs["train"],
+        ys["train"],
+        xs["test"],
+        ys["test"],
+        classes,
+        owners,
+        owner_names,
+        train.columns,
+        test_owners=test_owners,
+        x_val=xs.get("val"),
+        y_val=ys.get("val"),
+    )
+
+
+def _check_alike(split: Split, name: str, x: np.ndarray, x_train: np.ndarray, y_train: np.ndarray) -> None:
+    """A split must have the training split's shapes, and its kind of inputs: pixels, other integers or fractions."""
+    for what, own, training in (("inputs", x, x_train), ("labels", split.y, y_train)):
+        if own.shape[1:] != training.shape[1:]:
+            raise VmflError(
+                f"{split.source}: the {name} {what} have shape {own.shape[1:]}, "
+                f"but the training {what} have {training.shape[1:]}"
+            )
+    if (x.dtype == np.uint8, x.dtype.kind == "f") != (x_train.dtype == np.uint8, x_train.dtype.kind == "f"):
+        raise VmflError(f"{split.source}: the {name} inputs are {x.dtype}, but the training ones are {x_train.dtype}")
+
+
+def _labels(splits: list[Split], regression: bool | None) -> tuple[list[np.ndarray], tuple[str, ...] | None]:
+    """Each split's labels as the loss takes them, and the names of the classes if they are classes."""
+    width = splits[0].y.shape[-1]
+    if regression is False and all(_is_one_hot(split, width) for split in splits):
+        return [split.y.argmax(1).astype(np.int64) for split in splits], tuple(map(str, range(width)))
+    if regression is None:
+        regression = _are_values(splits)
+    return ([_targets(split) for split in splits], None) if regression else _classes(splits)
+
+
+def _test_owners(test: Split, owner_names: Sequence[str]) -> np.ndarray | None:
+    """Each test sample's index into `owner_names`, or -1. None unless some of the samples belong to those owners."""
+    if test.owners is None or not owner_names:
+        return None
+    (codes,), names = _number([test.owners])
+    numbers = {name: number for number, name in enumerate(owner_names)}
+    owners = np.array([numbers.get(name, -1) for name in names], np.int64)[codes]
+    if strangers := [repr(name) for name in names if name not in numbers]:
+        log.warning(
+            f"{test.source}: {(owners < 0).sum():,} of {len(owners):,} test samples are of clients that have no "
+            f"training samples ({listed(strangers, 3)}), so they count only in the test split as a whole"
+        )
+    return owners if (owners >= 0).any() else None
 
 
 def listed(names: Iterable[object], most: int = 5) -> str:
@@ -101,14 +145,16 @@ def _fill(x_train: np.ndarray, x_test: np.ndarray, train: Split) -> None:
             x[np.isnan(x[:, column]), column] = median
 
 
-def _check_test_classes(y_train: np.ndarray, y_test: np.ndarray, classes: Sequence[str], source: str) -> None:
+def _check_test_classes(
+    y_train: np.ndarray, y_test: np.ndarray, classes: Sequence[str], source: str, kind: str
+) -> None:
     """A class that training never shows cannot be predicted. Usually the two splits name their classes differently."""
     unseen = ~np.isin(y_test, y_train)
     if not unseen.any():
         return
     new, known = ([classes[index] for index in np.unique(y)] for y in (y_test[unseen], y_train))
     problem = (
-        f"{source}: {unseen.sum():,} of {len(unseen):,} test samples are of classes that never occur in training "
+        f"{source}: {unseen.sum():,} of {len(unseen):,} {kind} samples are of classes that never occur in training "
         f"({listed(new)}; training has {listed(known)})"
     )
     words = [{name.casefold().strip(". ") for name in names if len(name) > 2} for names in (new, known)]
@@ -156,7 +202,8 @@ def natural_order(names: Iterable[str]) -> list[str]:
         return sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
 
 
-def _check(split: Split) -> None:
+def _check(split: Split, needs_owners: bool) -> None:
+    """Without `needs_owners`, a sample whose owner is missing belongs to no client."""
     if not split.x.ndim or not split.x.size:
         raise VmflError(f"{split.source}: there are no samples")
     if split.x.dtype.kind not in "biuf":
@@ -168,6 +215,8 @@ def _check(split: Split) -> None:
             continue
         if (count := len(values) if values.ndim and values.size else 0) != len(split.x):
             raise VmflError(f"{split.source}: there are {len(split.x)} inputs but {count} {what}s")
+        if what == "client" and not needs_owners:
+            continue
         if values.dtype.kind == "f":
             split.refuse(~np.isfinite(values), f"the {what} is missing or not finite")
         elif values.dtype.kind == "U":

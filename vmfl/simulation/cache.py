@@ -52,7 +52,8 @@ class Cache:
     def hash(self, task: Task) -> str:
         arrays = self.arrays(task)
         if id(arrays) not in self._hashes:
-            parts = arrays.x_train, arrays.y_train, arrays.x_test, arrays.y_test, arrays.owners
+            splits = arrays.x_train, arrays.y_train, arrays.x_test, arrays.y_test
+            parts = *splits, arrays.owners, arrays.x_val, arrays.y_val
             self._hashes[id(arrays)] = digest(*(part for part in parts if part is not None))
         return self._hashes[id(arrays)]
 

@@ -26,4 +26,5 @@ def output_width(outputs: Any, samples: int) -> int:
 def with_ids(arrays: Arrays, ids: list[int]) -> Arrays:
     """The same data, where a class's index is its id. Ids that no sample has become classes without samples."""
     table, classes = np.array(ids, np.int64), tuple(map(str, range(max(ids) + 1)))
-    return replace(arrays, y_train=table[arrays.y_train], y_test=table[arrays.y_test], classes=classes)
+    y_val = None if arrays.y_val is None else table[arrays.y_val]
+    return replace(arrays, y_train=table[arrays.y_train], y_test=table[arrays.y_test], y_val=y_val, classes=classes)
