@@ -21,18 +21,24 @@ from vmfl.engine.workers import Workers
 from vmfl.utils.ragged import starts
 
 NO_ACCELERATIONS = tuple(fast.ACCELERATIONS)
-HYPER = {"lr": 0.1, "momentum": 0.0, "weight_decay": 0.0, "prox_mu": 0.0, "eps": 1e-8}
+HYPER = {"lr": 0.1, "momentum": 0.0, "weight_decay": 0.0, "prox_mu": 0.0, "eps": 1e-8, "clip": np.inf}
 
 
-def plain_client(module, x, y, batches, *, lr, momentum=0, weight_decay=0, prox_mu=0, eps=1e-8, adam=False, loss=None):
+def plain_client(
+    module, x, y, batches, *, lr, momentum=0, weight_decay=0, prox_mu=0, eps=1e-8, adam=False, loss=None, **local
+):
     """Train `module` in place. Returns it, and the mean loss that it met."""
     module.train()
     params = [p for p in module.parameters() if p.requires_grad]
     anchors = [p.detach().clone() for p in params]
     if adam:
-        optimizer = torch.optim.Adam(params, lr, eps=eps, weight_decay=weight_decay)
+        optimizer = (torch.optim.AdamW if adam == "w" else torch.optim.Adam)(
+            params, lr, eps=eps, weight_decay=weight_decay
+        )
     else:
-        optimizer = torch.optim.SGD(params, lr, momentum=momentum, weight_decay=weight_decay)
+        optimizer = torch.optim.SGD(
+            params, lr, momentum=momentum, weight_decay=weight_decay, nesterov="nesterov" in local
+        )
     total, count = 0.0, 0
     for batch in batches:
         optimizer.zero_grad()
@@ -44,6 +50,8 @@ def plain_client(module, x, y, batches, *, lr, momentum=0, weight_decay=0, prox_
             continue
         total, count = total + value.item() * len(batch), count + len(batch)
         value.backward()
+        if local.get("clip", np.inf) < np.inf:
+            torch.nn.utils.clip_grad_norm_(params, local["clip"])
         for parameter, anchor in zip(params, anchors, strict=True):
             if prox_mu and parameter.grad is not None:
                 parameter.grad = parameter.grad + prox_mu * (parameter.detach() - anchor)

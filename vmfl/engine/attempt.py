@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from vmfl.data.feed import upload
 from vmfl.engine.acceleration import Unsupported
 from vmfl.engine.audit import Audit
+from vmfl.engine.hooks import Own
 from vmfl.engine.lanes import Lanes
 from vmfl.engine.model import Model, Tensors, Weights
 from vmfl.engine.updates import Folded, LaneResults, TrainedChunk, fold
@@ -22,6 +23,16 @@ from vmfl.utils.ragged import ranges, starts
 MakeModule = Callable[[], nn.Module]  # builds one run's module afresh. It also stands for that run
 
 
+class Around(Protocol):
+    """What the clients of a chunk do before and after their steps. Unless `stacked`, `vmap` must not be used."""
+
+    def before(self, starts: Tensors, chunk: Lanes, stacked: bool) -> tuple[Own, Any]:
+        """What the lanes have of their own, and whatever `after` will need."""
+
+    def after(self, chunk: Lanes, before: Any, trained: TrainedChunk, stacked: bool) -> TrainedChunk:
+        """With the updates as the clients send them."""
+
+
 @dataclass(frozen=True)
 class Request:
     starts: Weights  # [groups, ...]
@@ -30,6 +41,10 @@ class Request:
     round: int  # from 1: it decides whether an audit is due
     norms: bool = False
     sample_losses: bool = False
+    around: Around | None = None
+
+    def own(self, starts: Tensors, chunk: Lanes) -> Own:
+        return self.around.before(starts, chunk, stacked=True)[0] if self.around else Own()
 
 
 class Problem(NamedTuple):
@@ -48,6 +63,7 @@ class Attempt:
         self.starts = model.tensors(request.starts)
         self.audit: Audit | None = None
         self.failure: Problem | None = None
+        self.kept: list[tuple[np.ndarray, Any]] = []  # some lanes, and their `TrainedChunk.kept`
         lanes, device = request.lanes, model.device
         self._sums = Weights(*(part.new_zeros(part.shape) for part in request.starts))
         self._named_sums = model.views(self._sums)
@@ -58,12 +74,17 @@ class Attempt:
         self._sample_losses = torch.full((int(lanes.sizes.sum()) * request.sample_losses,), torch.nan, device=device)
 
     def add_chunk(
-        self, train: Callable[[Tensors, Lanes], TrainedChunk], index: np.ndarray, cost: float, alone: bool
+        self, train: Callable[..., TrainedChunk], index: np.ndarray, cost: float, alone: bool, stacked: bool = True
     ) -> None:
         chunk, request = self.request.lanes.take(index), self.request
 
         def work() -> Folded:
-            return fold(chunk, train(self.starts, chunk), request.norms, request.sample_losses)
+            if request.around is None:
+                trained = train(self.starts, chunk, Own())
+            else:
+                own, before = request.around.before(self.starts, chunk, stacked)
+                trained = request.around.after(chunk, before, train(self.starts, chunk, own), stacked)
+            return fold(chunk, trained, request.norms, request.sample_losses)
 
         self.work.append(WorkItem(work, partial(self._collect, index), cost, alone))
 
@@ -106,6 +127,8 @@ class Attempt:
             else:
                 target.index_add_(0, groups, total)
         self._lanes.index_copy_(1, upload(index, device), torch.stack(folded.lanes))
+        if folded.kept is not None:
+            self.kept.append((index, folded.kept))
         if folded.sample_losses is not None:
             places = ranges(self._offsets[index], self.request.lanes.sizes[index])
             self._sample_losses[upload(places, device)] = folded.sample_losses

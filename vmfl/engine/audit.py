@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from vmfl.engine.hooks import Own
 from vmfl.engine.lanes import Lanes
 from vmfl.engine.model import Tensors, some_noise
 from vmfl.engine.path import ChunkTask
@@ -57,10 +58,15 @@ class Verdict(NamedTuple):
 
 class Audit:
     def __init__(
-        self, tasks: Sequence[ChunkTask], lanes: Lanes, starts: Tensors, reference: Callable[[int], PlainLoop]
+        self,
+        tasks: Sequence[ChunkTask],
+        lanes: Lanes,
+        starts: Tensors,
+        own: Callable[[Lanes], Own],
+        reference: Callable[[int], PlainLoop],
     ) -> None:
         """Audit each trainer of `tasks` on some of its `lanes`. `reference` gives the plain loop for a group."""
-        self._starts = starts
+        self._starts, self._own = starts, own
         self._chunks = [
             (one, chunk)
             for trainer in dict.fromkeys(task.trainer for task in tasks)
@@ -90,7 +96,7 @@ class Audit:
         for trainer, chunk in self._chunks:
             device = trainer.feed.device
             with without_tf32(device):
-                trained = trainer(self._starts, chunk)
+                trained = trainer(self._starts, chunk, self._own(chunk))
                 updates = trained.updates
                 finite = updates.clear_non_finite().cpu()
                 changes = [updates.dense(lane, device) for lane in range(len(chunk))]
@@ -102,16 +108,18 @@ class Audit:
         return [self._plain(i, shake=0) for i in range(len(self._lanes))]
 
     def _start(self, i: int) -> Tensors:
-        return {name: tensor[int(self._lanes[i][1].group[0])] for name, tensor in self._starts.items()}
+        lane = self._lanes[i][1]
+        start = {name: tensor[int(lane.group[0])] for name, tensor in self._starts.items()}
+        return {**start, **self._own(lane).of_lane(0).weights}
 
     def _plain(self, i: int, shake: float) -> Tensors:
         (trainer, lane), start = self._lanes[i], dict(self._start(i))
-        step = trainer.step
+        step, own = trainer.step, self._own(lane).of_lane(0)._replace(weights={})
         for name in step.forward.model.params if shake else ():
             start[name] = start[name] * (1 + shake * some_noise(start[name]))
         with without_tf32(trainer.feed.device):
             trained = self._references[i].train(
-                start, lane, step.optimizer, trainer.extent.batch_size, step.forward.bf16
+                start, lane, own, step.optimizer, trainer.extent.batch_size, step.forward.bf16
             )
         return trained.change | {LOSSES: trained.losses.cpu()}
 

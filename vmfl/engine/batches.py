@@ -104,6 +104,15 @@ def data_rows(lanes: Lanes, layout: BatchLayout, entries: slice) -> np.ndarray:
     return lanes.samples[lanes.first[layout.lane[entries]] + layout.item[entries]].astype(np.int64, copy=False)
 
 
+def targets(feed: Feed, lanes: Lanes, lane: np.ndarray, rows: np.ndarray) -> Tensor:
+    """Of these rows of the data set, each as its `lane` sees it."""
+    y = feed.y.index_select(0, upload(rows, feed.device))
+    if lanes.flipped is None or not lanes.flipped.any():
+        return y
+    last_class = upload(lanes.flipped[lane], feed.device).view(-1, *[1] * (y.dim() - 1))
+    return (last_class - y).where((last_class > 0) & (y >= 0), y)  # a negative label marks a position to ignore
+
+
 def gather(
     feed: Feed, lanes: Lanes, layout: BatchLayout, inputs: Inputs, may_join: np.ndarray | None = None
 ) -> Iterator[tuple[np.ndarray, Batch]]:
@@ -121,7 +130,7 @@ def gather(
     calls = [layout.calls[first:last] for first, last in pairwise([*heads.tolist(), None])]
     sizes, widths = (np.add.reduceat(counts, heads).tolist() for counts in (entries, high - low))
 
-    y = feed.y.index_select(0, upload(data_rows(lanes, layout, slice(None)), feed.device)).split_with_sizes(sizes)
+    y = targets(feed, lanes, layout.lane, data_rows(lanes, layout, slice(None))).split_with_sizes(sizes)
     share = upload(layout.share, feed.device).split_with_sizes(sizes)
     keys = upload(layout.step_keys, feed.device).split_with_sizes(widths)
     extra = {name: values.split_with_sizes(sizes) for name, values in inputs.extra.items()}

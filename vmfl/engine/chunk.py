@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vmfl.data.feed import Feed, picker, upload
 from vmfl.engine.batches import BatchLayout, Call, Inputs, decoded_inputs, gather, lay_out
+from vmfl.engine.hooks import Own
 from vmfl.engine.lanes import Lanes
 from vmfl.engine.model import Tensors
 from vmfl.engine.optimizers import HYPER, LaneState
@@ -23,14 +24,15 @@ from vmfl.utils.nested import map_tensors
 class Chunk:
     """Lanes in training, each with its own copy of the weights."""
 
-    def __init__(self, trainer: "ChunkTrainer", starts: Tensors, lanes: Lanes, layout: BatchLayout) -> None:
+    def __init__(self, trainer: "ChunkTrainer", starts: Tensors, lanes: Lanes, layout: BatchLayout, own: Own) -> None:
         """`starts` are the weights [groups, ...] that the lanes' groups start from."""
         self.trainer, self.lanes, self.layout = trainer, lanes, layout
         model, pick = trainer.step.forward.model, picker(lanes.group, trainer.feed.device)
-        self._starts, self._pick = starts, pick
+        self._start_of = lambda name: own.weights[name] if name in own.weights else pick(starts[name])
         hyper = upload(np.array([lanes.hyper[name] for name in HYPER]), model.device).to(model.dtype)
-        weights = {name: trainer.allocate(start, len(lanes)).copy_(pick(start)) for name, start in starts.items()}
-        self.state = trainer.step.optimizer.start(weights, model.params, dict(zip(HYPER, hyper, strict=True)))
+        weights = {name: trainer.allocate(one, len(lanes)).copy_(self._start_of(name)) for name, one in starts.items()}
+        state = trainer.step.optimizer.start(weights, model.params, dict(zip(HYPER, hyper, strict=True)), own.anchor)
+        self.state = state._replace(notes=trainer.in_lanes(own.notes, len(lanes)))
 
     def inputs(self) -> Inputs:
         return decoded_inputs(self.trainer.feed, self.lanes, self.layout)
@@ -41,7 +43,7 @@ class Chunk:
 
     def changes(self) -> Mapping[str, Change]:
         """Once the steps are done. It uses up `state`."""
-        moved = {name: self.state.weights[name].sub_(self._pick(start)) for name, start in self._starts.items()}
+        moved = {name: weight.sub_(self._start_of(name)) for name, weight in self.state.weights.items()}
         return dense_changes(moved, self.trainer.step.forward.model.params)
 
 
@@ -92,10 +94,10 @@ class ChunkTrainer:
     weight_bytes: int  # that a lane keeps in place of the model's weights
     width: int | None = None  # the most lanes in a chunk; None until it is chosen
     allocate: Callable[[Tensor, int], Tensor] = empty_lanes  # memory for a tensor [groups, ...] in so many lanes
-    begin: Callable[["ChunkTrainer", Tensors, Lanes, BatchLayout], Chunk] = Chunk
+    begin: Callable[["ChunkTrainer", Tensors, Lanes, BatchLayout, Own], Chunk] = Chunk
     loop: StepLoop = StepLoop()  # noqa: RUF009 (it has no state)
 
-    def __call__(self, starts: Tensors, lanes: Lanes) -> TrainedChunk:
+    def __call__(self, starts: Tensors, lanes: Lanes, own: Own = Own()) -> TrainedChunk:
         layout = lay_out(
             lanes,
             self.extent.batch_size,
@@ -103,12 +105,21 @@ class ChunkTrainer:
             fewest_rows=self.properties.fewest_rows,
             few_shapes=self.loop.few_shapes,
         )
-        chunk = self.begin(self, starts, lanes, layout)
+        chunk = self.begin(self, starts, lanes, layout, own)
         losses = torch.cat([torch.empty(0, device=self.feed.device), *self.loop(chunk)])
         real = np.flatnonzero(layout.share)
         updates = Updates(chunk.changes(), self.step.forward.model.params, lanes.group)
         losses = losses.index_select(0, upload(real, losses.device))
         return TrainedChunk(updates, layout.lane[real], layout.item[real], losses)
+
+    def in_lanes(self, tensors: Any, lanes: int) -> Any:
+        """Nested tensors [lanes or 1, ...] that are only read, in the memory layout that the step expects."""
+
+        def laid_out(tensor: Tensor) -> Tensor:
+            room = self.allocate(tensor, lanes)
+            return tensor if (tensor.shape, tensor.stride()) == (room.shape, room.stride()) else room.copy_(tensor)
+
+        return map_tensors(laid_out, tensors)
 
     @cached_property
     def in_fp32(self) -> "ChunkTrainer":

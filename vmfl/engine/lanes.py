@@ -28,6 +28,9 @@ class Lanes:
     weight: np.ndarray  # its update joins the sum times weight x loss ** loss_power
     loss_power: np.ndarray
     hyper: dict[str, np.ndarray]  # the optimiser's hyper-parameters
+    max_norm: np.ndarray | None = None  # a longer update joins the sum scaled down to this
+    flipped: np.ndarray | None = None  # where positive, the lane trains on the label `flipped` - label
+    number: np.ndarray | None = None  # its place among the round's lanes
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -36,13 +39,16 @@ class Lanes:
     def joined(cls, parts: Sequence["Lanes"], groups: Sequence[int]) -> "Lanes":
         """One after another, where each part numbers its own `groups` from 0."""
         lanes = [len(part) for part in parts]
-        arrays = {name: np.concatenate([vars(p)[name] for p in parts]) for name in vars(parts[0]) if name != "hyper"}
+        names = [name for name, value in vars(parts[0]).items() if isinstance(value, np.ndarray)]
+        arrays = {name: np.concatenate([vars(part)[name] for part in parts]) for name in names}
+        arrays["number"] = np.arange(sum(lanes))
         arrays["group"] += np.repeat(starts(np.array(groups)), lanes)
         arrays["first"] += np.repeat(starts(np.array([len(part.samples) for part in parts])), lanes)
         return cls(**arrays, hyper={name: np.concatenate([p.hyper[name] for p in parts]) for name in parts[0].hyper})
 
     def take(self, index: np.ndarray) -> "Lanes":
-        picked = {name: value[index] for name, value in vars(self).items() if name not in ("samples", "hyper")}
+        arrays = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        picked = {name: value[index] for name, value in arrays.items() if name != "samples"}
         return Lanes(**picked, samples=self.samples, hyper={name: v[index] for name, v in self.hyper.items()})
 
     def seen(self, batch_size: int) -> np.ndarray:

@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-HYPER = ("lr", "momentum", "weight_decay", "prox_mu", "eps")
+HYPER = ("lr", "momentum", "weight_decay", "prox_mu", "eps", "clip")
 ADAM_BETAS = 0.9, 0.999
 
 
@@ -17,6 +17,7 @@ class LaneState(NamedTuple):
     weights: dict[str, Tensor]  # parameters and buffers
     slots: dict[str, dict[str, Tensor]]  # for each parameter, what the optimiser keeps beside it
     hyper: dict[str, Tensor]  # the hyper-parameters named in HYPER
+    notes: Any = ()  # tensors that a client algorithm's hooks read
 
 
 class UnbuiltGradient(Protocol):
@@ -37,6 +38,10 @@ class Optimizer:
     momentum: bool = False
     decayed: frozenset[str] = frozenset()  # the parameters with weight decay
     proximal: bool = False
+    nesterov: bool = False
+    decoupled: bool = False  # weight decay shrinks the weights directly, as in AdamW
+    clipped: bool = False  # a lane that does not clip its gradient has infinity for `clip`
+    frozen: frozenset[str] = frozenset()  # the parameters that are not trained
 
     @property
     def copies(self) -> int:
@@ -47,9 +52,16 @@ class Optimizer:
         """Whether this parameter moves by -lr x gradient and nothing else."""
         return not (self.copies or self.proximal or name in self.decayed)
 
-    def start(self, weights: dict[str, Tensor], params: Collection[str], hyper: dict[str, Tensor]) -> LaneState:
+    def start(
+        self,
+        weights: dict[str, Tensor],
+        params: Collection[str],
+        hyper: dict[str, Tensor],
+        anchor: Mapping[str, Tensor] | None = None,
+    ) -> LaneState:
         """The state before the first step. `params` names those of `weights` that are not buffers."""
-        slots: dict[str, dict[str, Tensor]] = {name: {} for name in weights if name in params}
+        trained = [name for name in weights if name in params and name not in self.frozen]
+        slots: dict[str, dict[str, Tensor]] = {name: {} for name in trained}
         for name, own in slots.items():
             weight = weights[name]
             if self.adam:
@@ -59,12 +71,15 @@ class Optimizer:
                 own["velocity"] = torch.zeros_like(weight)
             if self.proximal:  # it pulls towards the start and weight decay towards zero: together, to a point between
                 towards_start = (hyper["prox_mu"] / self._pull(name, hyper)).nan_to_num()
-                own["anchor"] = weight * by_lane(towards_start, weight)
+                point = (anchor or weights).get(name, weight).expand_as(weight)
+                own["anchor"] = torch.mul(point, by_lane(towards_start, weight), out=torch.empty_like(weight))
         return LaneState(weights, slots, hyper)
 
     def step(self, gradients: Mapping[str, Gradient | None], state: LaneState) -> None:
         """As in `torch.optim`, a parameter without a gradient stays as it is."""
         hyper, rate = state.hyper, -state.hyper["lr"]
+        if self.clipped:
+            gradients = _clipped(gradients, hyper["clip"])
         for name, gradient in gradients.items():
             if gradient is None:
                 continue
@@ -72,7 +87,14 @@ class Optimizer:
             if self.adam:
                 total = torch.zeros_like(weight)
                 self._add_gradient(total, torch.ones_like(rate), name, gradient, state)
+                if self.decoupled and name in self.decayed:
+                    weight.mul_(by_lane(1 + rate * hyper["weight_decay"], weight))
                 _adam_step(weight, total, slots, rate, hyper["eps"])
+            elif self.momentum and self.nesterov:
+                total = torch.zeros_like(weight)
+                self._add_gradient(total, torch.ones_like(rate), name, gradient, state)
+                velocity = slots["velocity"].mul_(by_lane(hyper["momentum"], weight)).add_(total)
+                weight.addcmul_(total.addcmul_(velocity, by_lane(hyper["momentum"], weight)), by_lane(rate, weight))
             elif self.momentum:
                 velocity = slots["velocity"].mul_(by_lane(hyper["momentum"], weight))
                 self._add_gradient(velocity, torch.ones_like(rate), name, gradient, state)
@@ -81,7 +103,7 @@ class Optimizer:
                 self._add_gradient(weight, rate, name, gradient, state)
 
     def _pull(self, name: str, hyper: Mapping[str, Tensor]) -> Tensor:
-        return hyper["weight_decay"] * float(name in self.decayed) + hyper["prox_mu"]
+        return hyper["weight_decay"] * float(name in self.decayed and not self.decoupled) + hyper["prox_mu"]
 
     def _add_gradient(self, target: Tensor, scale: Tensor, name: str, gradient: Gradient, state: LaneState) -> None:
         """target += scale x (gradient + weight_decay x weight + prox_mu x (weight - start))."""
@@ -92,12 +114,20 @@ class Optimizer:
                 weight.lerp_(anchor, -pull)
             else:
                 target.addcmul_(weight, pull).addcmul_(anchor, -pull)
-        elif name in self.decayed:
+        elif name in self.decayed and not self.decoupled:
             target.addcmul_(weight, by_lane(scale * state.hyper["weight_decay"], weight))
         if isinstance(gradient, Tensor):
             target.addcmul_(gradient.to_dense(), by_lane(scale, weight))
         else:
             gradient.add_to(target, by_lane(scale, weight))
+
+
+def _clipped(gradients: Mapping[str, Any], most: Tensor) -> dict[str, Gradient | None]:
+    """As `clip_grad_norm_` scales them, with one norm over each lane's gradients."""
+    dense = {name: gradient.to_dense() for name, gradient in gradients.items() if gradient is not None}
+    squares = [lane_sums(one.square()) for one in dense.values()]
+    scale = (most / (sum(squares, torch.zeros_like(most)).sqrt() + 1e-6)).clamp_max(1)
+    return {name: one * by_lane(scale, one) for name, one in dense.items()}
 
 
 def _adam_step(weight: Tensor, gradient: Tensor, slots: Mapping[str, Tensor], rate: Tensor, eps: Tensor) -> None:
@@ -115,3 +145,8 @@ def _adam_step(weight: Tensor, gradient: Tensor, slots: Mapping[str, Tensor], ra
 def by_lane(values: Tensor, like: Tensor) -> Tensor:
     """A number for each lane, shaped to broadcast over `like`."""
     return values.to(like.dtype).view(-1, *[1] * (like.dim() - 1))
+
+
+def lane_sums(tensor: Tensor) -> Tensor:
+    """[lanes], in whatever layout the tensor lies."""
+    return tensor.sum([*range(1, tensor.dim())]) if tensor.dim() > 1 else tensor

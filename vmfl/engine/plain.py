@@ -6,20 +6,24 @@ the source of dropout's masks is replaced, so that they are the masks of the sta
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
 from vmfl.data.feed import Feed, channels_first, upload
+from vmfl.engine.batches import targets
 from vmfl.engine.batching import VISIBLE_DROPOUT
 from vmfl.engine.generators import seed_generators
+from vmfl.engine.hooks import Hooks, Own, Pass, watching
 from vmfl.engine.intercept import Intercept
 from vmfl.engine.lanes import Lanes, shuffles, step_keys
-from vmfl.engine.losses import Loss
+from vmfl.engine.losses import Loss, as_expected
 from vmfl.engine.model import Tensors, load_tensors, named_tensors
 from vmfl.engine.noise import keyed_noise
 from vmfl.engine.optimizers import ADAM_BETAS, Optimizer
@@ -36,29 +40,33 @@ class TrainedLane(NamedTuple):
 class PlainLoop:
     """One module, which the clients take turns on. Whatever Python state it keeps passes from client to client."""
 
-    def __init__(self, module: nn.Module, loss: Loss, properties: ModelProperties, feed: Feed) -> None:
-        self.module, self.loss = module.to(feed.device), loss
+    def __init__(self, module: nn.Module, loss: Loss, properties: ModelProperties, feed: Feed, hooks: Hooks) -> None:
+        self.module, self.loss, self.hooks = module.to(feed.device), loss, hooks
         self.properties, self.feed = properties, feed
 
     @torch.enable_grad()
     def train(
-        self, start: Tensors, lane: Lanes, optimizer: Optimizer, batch_size: int, bf16: bool, seeded: bool = False
+        self,
+        start: Tensors,
+        lane: Lanes,
+        own: Own,
+        optimizer: Optimizer,
+        batch_size: int,
+        bf16: bool,
+        seeded: bool = False,
     ) -> TrainedLane:
         """Train a single lane. If `seeded`, it seeds the global generators at each step, so no other thread may."""
-        module, device = self.module, self.feed.device
+        module, device, start = self.module, self.feed.device, {**start, **own.weights}
         load_tensors(module.train(), start)
         params = {name: parameter for name, parameter in module.named_parameters() if name in start}
-        local = _TorchOptimizer(params, start, optimizer, {name: float(v[0]) for name, v in lane.hyper.items()})
+        hyper = {name: float(values[0]) for name, values in lane.hyper.items()}
+        local = _TorchOptimizer(params, {**start, **own.anchor}, optimizer, hyper)
         items, losses = [np.empty(0, int)], [torch.empty(0, device=device)]
         for key, batch, x, y in self._batches(lane, batch_size):
             if seeded:
                 seed_generators(key, device)
-            with self._forward_rules(key, bf16):
-                outputs = module(x)
-            sample_losses = self.loss(outputs, y)[: len(batch)]
-            if sample_losses.requires_grad:
-                sample_losses.mean().backward()
-                local.step()
+            backward = partial(self._backward, local, own.notes, x, y, len(batch), key, bf16)
+            sample_losses = self._step(local, own.notes, backward)
             items.append(batch)
             losses.append(sample_losses.detach())
         trained = named_tensors(module)
@@ -78,6 +86,47 @@ class PlainLoop:
 
         return predict
 
+    def _step(self, local: "_TorchOptimizer", notes: Any, backward: Callable[[], tuple[Tensor, Tensors]]) -> Tensor:
+        """One step on the batch that `backward` takes the gradient of. Returns its samples' losses."""
+        hooks, params = self.hooks, {name: parameter.detach() for name, parameter in local.params.items()}
+        losses, gradients = backward()
+        if hooks.second_pass:
+            before = {name: tensor.clone() for name, tensor in named_tensors(self.module).items()}
+            load_tensors(self.module, local.trained(hooks.second_pass(params, notes, gradients)))
+            _, gradients = backward()
+            load_tensors(self.module, before)
+        if hooks.correct:
+            gradients = local.trained(hooks.correct(params, notes, gradients))
+        local.step(gradients)
+        for name, nudge in local.trained(hooks.nudge(params, notes)).items() if hooks.nudge else ():
+            params[name].add_(nudge)
+        return losses
+
+    def _backward(
+        self, local: "_TorchOptimizer", notes: Any, x: Tensor, y: Tensor, rows: int, key: int, bf16: bool
+    ) -> tuple[Tensor, Tensors]:
+        """The losses of the batch's first `rows` samples, and the gradient of their mean."""
+        module, hooks = self.module, self.hooks
+
+        def run_other(weights: Tensors) -> Pass:
+            with watching(module.eval(), hooks.layer) as seen, self._forward_rules(key, bf16):
+                outputs = functional_call(module, dict(weights), (x.clone(),))
+            module.train()
+            return as_expected(Pass(outputs, *seen))
+
+        given = x.clone() if hooks.loss or hooks.second_pass else x  # the module may write to its inputs
+        with watching(module, hooks.layer) as seen, self._forward_rules(key, bf16):
+            outputs = module(given)
+        losses = minimised = self.loss(outputs, y)
+        if hooks.loss:
+            changed = hooks.loss(local.params, notes, x, y, losses, as_expected(Pass(outputs, *seen)), run_other)
+            minimised = changed.expand(len(losses))
+        if minimised.requires_grad:
+            minimised[:rows].mean().backward()
+        gradients = {name: one.grad.to_dense() for name, one in local.params.items() if one.grad is not None}
+        module.zero_grad()
+        return losses[:rows], local.trained(gradients)
+
     def _batches(self, lane: Lanes, batch_size: int) -> Iterator[tuple[int, np.ndarray, Tensor, Tensor]]:
         """For each step: its key, which of the lane's samples it has, and their inputs and targets."""
         feed, size, steps = self.feed, int(lane.sizes[0]), int(lane.steps[0])
@@ -94,7 +143,7 @@ class PlainLoop:
             rows = lane.samples[lane.first[0] + order[places]].astype(np.int64)
             keys = upload(sample_keys[places], feed.device) if feed.augment else None
             x = channels_first(feed.shaped(feed.decode(upload(rows, feed.store), keys)))
-            yield key, batch, x, feed.y[upload(rows, feed.device)]
+            yield key, batch, x, targets(feed, lane, np.zeros(len(rows), int), rows)
 
     def _forward_rules(self, key: int, bf16: bool) -> AbstractContextManager:
         if not self.properties.keyed_dropout:
@@ -106,18 +155,23 @@ class PlainLoop:
 class _TorchOptimizer:
     """PyTorch's own SGD and Adam, through the functions that its classes call: those take a second to import."""
 
-    def __init__(self, params: dict[str, Any], start: Tensors, optimizer: Optimizer, hyper: dict[str, float]) -> None:
-        self.params, self.start, self.optimizer, self.hyper = params, start, optimizer, hyper
+    def __init__(self, params: dict[str, Any], anchor: Tensors, optimizer: Optimizer, hyper: dict[str, float]) -> None:
+        self.params, self.anchor, self.optimizer, self.hyper = params, anchor, optimizer, hyper
         self.state: dict[str, Any] = {}
 
+    def trained(self, tensors: Tensors) -> dict[str, Tensor]:
+        """Those of `tensors` that belong to parameters which are not frozen."""
+        return {name: tensors[name] for name in self.params if name in tensors and name not in self.optimizer.frozen}
+
     @torch.no_grad()
-    def step(self) -> None:
-        """Apply the gradients, and clear them."""
-        gradients = {name: one.grad.to_dense() for name, one in self.params.items() if one.grad is not None}
-        for name in gradients:
-            self.params[name].grad = None
-            if self.hyper["prox_mu"]:
-                gradients[name] = gradients[name] + self.hyper["prox_mu"] * (self.params[name] - self.start[name])
+    def step(self, gradients: Tensors) -> None:
+        gradients = dict(gradients)
+        if self.optimizer.clipped and gradients:
+            norm = nn.utils.get_total_norm(gradients.values())
+            scale = (self.hyper["clip"] / (norm + 1e-6)).clamp_max(1)
+            gradients = {name: gradient * scale for name, gradient in gradients.items()}
+        for name in gradients if self.hyper["prox_mu"] else ():
+            gradients[name] = gradients[name] + self.hyper["prox_mu"] * (self.params[name] - self.anchor[name])
         for decayed in (False, True):
             if names := [name for name in gradients if (name in self.optimizer.decayed) == decayed]:
                 tensors = [self.params[name] for name in names], [gradients[name] for name in names]
@@ -127,7 +181,8 @@ class _TorchOptimizer:
 
     def _sgd(self, names: list[str], params: list[Tensor], gradients: list[Tensor], **options: Any) -> None:
         velocities = [self.state.get(name) for name in names]
-        sgd(params, gradients, velocities, momentum=self.hyper["momentum"], dampening=0, nesterov=False, **options)
+        options |= {"momentum": self.hyper["momentum"], "dampening": 0, "nesterov": self.optimizer.nesterov}
+        sgd(params, gradients, velocities, **options)
         self.state |= zip(names, velocities, strict=True)
 
     def _adam(self, names: list[str], params: list[Tensor], gradients: list[Tensor], **options: Any) -> None:
@@ -136,4 +191,4 @@ class _TorchOptimizer:
                 self.state[name] = torch.zeros_like(parameter), torch.zeros_like(parameter), torch.zeros(())
         means, squares, steps = map(list, zip(*(self.state[name] for name in names), strict=True))
         options |= {"beta1": ADAM_BETAS[0], "beta2": ADAM_BETAS[1], "eps": self.hyper["eps"], "amsgrad": False}
-        adam(params, gradients, means, squares, [], steps, **options)
+        adam(params, gradients, means, squares, [], steps, decoupled_weight_decay=self.optimizer.decoupled, **options)

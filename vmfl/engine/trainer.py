@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from vmfl.engine import fast
 from vmfl.engine.attempt import Attempt, MakeModule, Problem, Request
 from vmfl.engine.audit import Audit, next_audit
 from vmfl.engine.chunk import ChunkTrainer, Extent
+from vmfl.engine.hooks import Hooks, Own
 from vmfl.engine.lanes import Lanes
 from vmfl.engine.losses import Loss
 from vmfl.engine.model import Model, Tensors, Weights
@@ -23,10 +24,11 @@ from vmfl.engine.path import CACHE_BYTES, FastPath
 from vmfl.engine.plain import PlainLoop
 from vmfl.engine.precision import accept_bf16
 from vmfl.engine.step import Forward, Step
-from vmfl.engine.survey import survey
+from vmfl.engine.survey import ModelProperties, survey
 from vmfl.engine.updates import LaneResults, TrainedChunk, Updates, dense_changes
 from vmfl.engine.workers import Workers
 from vmfl.utils.errors import VmflError
+from vmfl.utils.nested import tensors_in
 
 log = logging.getLogger("vmfl")
 
@@ -47,6 +49,7 @@ class Trained(NamedTuple):
     sample_losses: Tensor | None  # the lanes' samples end to end: each one's last loss, NaN if it was not reached
     audit_error: float | None = None  # if the round was audited: see `Verdict`
     fallback: str | None = None  # if the round had to be redone on a lower level: how and why
+    kept: Sequence[tuple[np.ndarray, Any]] = ()  # some lanes, and their `TrainedChunk.kept`
 
 
 class Trainer:
@@ -60,21 +63,26 @@ class Trainer:
         extent: Extent,
         execution: Execution,
         bf16: bool = False,
+        hooks: Hooks = Hooks(),
+        properties: ModelProperties | None = None,
     ) -> None:
+        """The model is surveyed for its `properties`, unless another trainer has done that."""
         self.name, self.model = name, model
-        self.properties = properties = survey(model, loss, feed, extent.rows)
+        self.properties = properties = properties or survey(model, loss, feed, extent.rows)
         if extent.batch_size < properties.fewest_rows:
             raise VmflError("the model cannot train on a batch of one sample: raise local.batch_size")
         if properties.obstacle:
             log.warning(f"{name}: training a lane at a time in the plain loop, because {properties.obstacle}")
-        step = Step(Forward(model, bf16=bf16), loss, optimizer)
-        self.bare = ChunkTrainer(step, properties, feed, extent, model.bytes_in_fp32)
+        step = Step(Forward(model, bf16=bf16), loss, optimizer, hooks=hooks)
+        notes = sum(tensor.nbytes for tensor in tensors_in(hooks.notes))
+        self.bare = ChunkTrainer(step, properties, feed, extent, model.bytes_in_fp32 + notes)
         self._asked_width = execution.width
         self._audited_rows: dict[ChunkTrainer, int] = {}  # the largest batch in each trainer's audits
         self._audited_round = 0
         self._run_loop = cache(self._plain_loop)  # a run's own, which keeps its Python state from round to round
         self.reference = lru_cache(maxsize=4)(self._plain_loop)  # for audits
         self.path: FastPath | None = None  # None on the plain level
+        execution = replace(execution, padded=execution.padded and hooks.simple_loss)
         self._adopt(replace(execution, plain=execution.plain or bool(properties.obstacle)))
 
     def attempt(self, request: Request, workers: Workers) -> Attempt:
@@ -83,7 +91,8 @@ class Trainer:
             order = np.lexsort((lanes.client, lanes.group))
             order, width = order[lanes.steps[order] > 0], max(1, CACHE_BYTES // 4 // self.model.bytes)
             for first in range(0, len(order), width):
-                attempt.add_chunk(partial(self._train_plain, request), order[first : first + width], 0, alone=True)
+                chunk = order[first : first + width]
+                attempt.add_chunk(partial(self._train_plain, request), chunk, 0, alone=True, stacked=False)
             return attempt
 
         tasks = self.path.divide(lanes, workers.count)
@@ -100,7 +109,8 @@ class Trainer:
             self._audited_rows |= rows
             self._audited_round = request.round
             audited = [task for task in tasks if task.trainer in rows]
-            attempt.audit = Audit(audited, lanes, attempt.starts, lambda group: self.reference(request.modules[group]))
+            own = partial(request.own, attempt.starts)
+            attempt.audit = Audit(audited, lanes, attempt.starts, own, lambda i: self.reference(request.modules[i]))
             attempt.work += attempt.audit.work()
         attempt.catch_errors()
         return attempt
@@ -149,7 +159,7 @@ class Trainer:
             return self._try(self.execution, attempt.request, workers)
         if attempt.failure or (verdict and verdict.problem):
             return attempt.failure or Problem(str(verdict and verdict.problem))
-        return Trained(*attempt.results(), audit_error=verdict and verdict.error)
+        return Trained(*attempt.results(), audit_error=verdict and verdict.error, kept=attempt.kept)
 
     def _try(self, execution: Execution, request: Request, workers: Workers) -> Trained | Problem:
         """Switch to `execution`, and train and audit the round with it."""
@@ -180,14 +190,14 @@ class Trainer:
     def _plain_loop(self, make_module: MakeModule) -> PlainLoop:
         bare = self.bare
         module = accept_bf16(make_module()) if bare.step.forward.bf16 else make_module()
-        return PlainLoop(module, bare.step.loss.copy(), bare.properties, bare.feed)
+        return PlainLoop(module, bare.step.loss.copy(), bare.properties, bare.feed, bare.step.hooks)
 
-    def _train_plain(self, request: Request, starts: Tensors, chunk: Lanes) -> TrainedChunk:
+    def _train_plain(self, request: Request, starts: Tensors, chunk: Lanes, own: Own) -> TrainedChunk:
         step, batch_size, results = self.bare.step, self.bare.extent.batch_size, []
         for i, group in enumerate(chunk.group.tolist()):
             loop, lane = self._run_loop(request.modules[group]), chunk.take(np.array([i]))
             start = {name: tensor[group] for name, tensor in starts.items()}
-            results.append(loop.train(start, lane, step.optimizer, batch_size, step.forward.bf16, seeded=True))
+            results.append(loop.train(start, lane, own.of_lane(i), step.optimizer, batch_size, step.forward.bf16, True))
         changes = {name: torch.stack([result.change[name] for result in results]) for name in starts}
         return TrainedChunk(
             Updates(dense_changes(changes, self.model.params), self.model.params, chunk.group),

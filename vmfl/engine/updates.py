@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -10,6 +10,8 @@ from torch import Tensor
 
 from vmfl.data.feed import upload
 from vmfl.engine.lanes import Lanes
+from vmfl.engine.optimizers import lane_sums
+from vmfl.utils.nested import tensors_in
 from vmfl.utils.ragged import starts
 
 LOSS_FLOOR = 1e-8
@@ -34,6 +36,9 @@ class Change(Protocol):
     def weighted_sum(self, mixing: Mixing) -> Tensor:
         """[the chunk's groups, ...]"""
 
+    def dense(self) -> Tensor:
+        """[lanes, ...]"""
+
 
 class DenseChange(NamedTuple):
     values: Tensor  # [lanes, ...]
@@ -43,11 +48,14 @@ class DenseChange(NamedTuple):
         return [self.values] if self.values.is_floating_point() else []
 
     def square_norm(self) -> Tensor:
-        return _rows(self.values).square().sum(1)
+        return torch.linalg.vector_norm(_rows(self.values), dim=1, dtype=self.summed_in).square()
 
     def weighted_sum(self, mixing: Mixing) -> Tensor:
         total = mixing.matrix.to(self.summed_in) @ _rows(self.values).to(self.summed_in)
-        return total.as_strided((len(total), *self.values.shape[1:]), self.values.stride())
+        return total.as_strided((len(total), *self.values.shape[1:]), (total.stride(0), *self.values.stride()[1:]))
+
+    def dense(self) -> Tensor:
+        return self.values
 
 
 def dense_changes(values: Mapping[str, Tensor], params: Collection[str]) -> dict[str, Change]:
@@ -72,7 +80,7 @@ class Updates:
 
     def norms(self) -> Tensor:
         """[lanes], over all parameters."""
-        return torch.stack([self.changes[name].square_norm().double() for name in self.params]).sum(0).sqrt()
+        return torch.stack([self.changes[name].square_norm().double() for name in self.params]).sum(0).abs().sqrt()
 
     def weighted_sum(self, weight: Tensor) -> dict[str, Tensor]:
         """For each of `groups`, the sum of its lanes' updates times `weight` [lanes]."""
@@ -87,7 +95,7 @@ class Updates:
     def clear_non_finite(self) -> Tensor:
         """Which lanes' updates were finite. A weight of 0 would not keep the others out, since 0 x NaN is NaN."""
         pieces = [_rows(tensor) for change in self.changes.values() for tensor in change.stored()]
-        finite = torch.stack([piece.sum(1).float() for piece in pieces]).sum(0).isfinite()
+        finite = _all_finite(pieces)
         if not (finite.is_cpu and finite.all()):  # asking a GPU would wait for it
             for piece in pieces:
                 piece.nan_to_num_(0, 0, 0)
@@ -101,6 +109,7 @@ class TrainedChunk(NamedTuple):
     lane: np.ndarray
     item: np.ndarray  # which of that lane's samples
     losses: Tensor
+    kept: Any = None  # nested tensors [lanes, ...] that outlive the chunk, such as the clients' new state
 
 
 class LaneResults(NamedTuple):
@@ -119,6 +128,7 @@ class Folded(NamedTuple):
     sums: dict[str, Tensor]  # [groups, ...]: the sum of weight x (trained - start)
     lanes: LaneResults
     sample_losses: Tensor | None  # the lanes' samples end to end: each one's last loss, NaN if it was not reached
+    kept: Any
 
 
 def fold(lanes: Lanes, trained: TrainedChunk, norms: bool, sample_losses: bool) -> Folded:
@@ -133,9 +143,14 @@ def fold(lanes: Lanes, trained: TrainedChunk, norms: bool, sample_losses: bool) 
     )
 
     weight = weight * (loss.clamp_min(0) + LOSS_FLOOR) ** power
-    finite = updates.clear_non_finite() & ((loss.isfinite() & weight.float().isfinite()) | (samples == 0))
+    finite = _all_finite([loss, weight, *tensors_in(trained.kept)]) | (samples == 0)
+    if updates.changes:
+        finite &= updates.clear_non_finite()
+    clipping = lanes.max_norm is not None and bool(np.isfinite(lanes.max_norm).any())
+    norm = updates.norms() if updates.params and (norms or clipping) else torch.zeros_like(weight)
+    if clipping and lanes.max_norm is not None:
+        weight = weight * (upload(lanes.max_norm, device) / norm).nan_to_num(0, 1).clamp_max(1)
     weight = torch.where(finite & (samples > 0), weight, 0)
-    norm = updates.norms() if norms else torch.zeros_like(weight)
     results = LaneResults(samples, weight, loss, square_loss, norm, finite.double())
 
     latest = None
@@ -143,10 +158,15 @@ def fold(lanes: Lanes, trained: TrainedChunk, norms: bool, sample_losses: bool) 
         last = np.full(lanes.sizes.sum(), -1)
         np.maximum.at(last, starts(lanes.sizes)[trained.lane] + trained.item, np.arange(len(losses)))
         latest = torch.cat([losses, losses.new_full((1,), torch.nan)])[upload(last, device)]
-    return Folded(updates.groups, updates.weighted_sum(weight), results, latest)
+    return Folded(updates.groups, updates.weighted_sum(weight), results, latest, trained.kept)
+
+
+def _all_finite(pieces: Sequence[Tensor]) -> Tensor:
+    """[lanes], from tensors [lanes, ...]. A sum is finite only if all its terms are."""
+    return torch.stack([lane_sums(piece).float() for piece in pieces]).sum(0).isfinite()
 
 
 def _rows(tensor: Tensor) -> Tensor:
     """[lanes, entries], with each lane's entries in the order they lie in memory."""
     size = tensor.shape[1:].numel()
-    return tensor.as_strided((len(tensor), size), (size, 1))
+    return tensor.as_strided((len(tensor), size), (tensor.stride(0) if len(tensor) > 1 else size, 1))

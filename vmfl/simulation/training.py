@@ -62,7 +62,13 @@ def _lanes(assignment: Assignment, task: int, members: np.ndarray) -> Lanes:
     name, local, index = run.tasks[task].name, run.rules[task].local, run.population.training[task]
     sizes, ones, clients = work.sizes, np.ones(len(work.sizes)), work.clients[members]
     weights = {"samples": sizes, "batches": -(-sizes // work.batch_size), "uniform": ones}
-    hyper = {"momentum": local.momentum, "weight_decay": local.weight_decay, "prox_mu": local.prox_mu, "eps": ADAM_EPS}
+    hyper = {
+        "momentum": local.momentum,
+        "weight_decay": local.weight_decay,
+        "prox_mu": local.prox_mu,
+        "eps": ADAM_EPS,
+        "clip": np.inf,
+    }
     samples = index.samples[ranges(index.first[clients], index.sizes[clients])]
     return Lanes(
         client=clients,

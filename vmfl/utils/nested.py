@@ -1,7 +1,7 @@
 """Tensors inside tuples, lists and dicts, which is how models return several outputs."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -34,3 +34,9 @@ def map_tensors(function: Callable[..., Any], value: Any, *others: Any) -> Any:
         is_named_tuple = hasattr(value, "_fields")
         return type(value)(*items) if is_named_tuple else type(value)(items)
     return value
+
+
+def with_tensors(value: Any, tensors: Iterable[Any]) -> Any:
+    """The opposite of `tensors_in`: `value` with these in place of its own."""
+    given = iter(tensors)
+    return map_tensors(lambda _: next(given), value)

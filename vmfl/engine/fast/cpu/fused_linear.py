@@ -78,7 +78,7 @@ class FusedStep(Step):
         model, stacked = self.forward.model, self.forward.stacked
         dtype = torch.bfloat16 if self.forward.bf16 else torch.float32
         params = {
-            name: state.weights[name].detach().requires_grad_() for name in model.params if name not in self.layers
+            name: state.weights[name].detach().requires_grad_() for name in self.trained if name not in self.layers
         }
         # The module gets NaN in place of the layers' weights, so that any other use of them would show.
         stand_ins = {name: batch.share.new_full((), torch.nan).expand(model.params[name]) for name in self.layers}
@@ -106,7 +106,8 @@ class FusedStep(Step):
         given = batch
         for layer in self.layers.values():
             given = given._replace(x=layer.samples(given))
-        losses = self.losses(params | {name: state.weights[name] for name in model.buffers}, given, forward)
+        fixed = {name: state.weights[name] for name in (*model.buffers, *sorted(self.optimizer.frozen))}
+        losses = self.losses(params | fixed, given, forward, state.notes)
         found: Sequence = self.backward(losses, batch, [*outputs.values(), *params.values()])
         # The layers come first: their inputs may be a view of a parameter, which the optimiser updates in place.
         gradients = dict(zip([*outputs, *params], found, strict=True))
@@ -123,7 +124,11 @@ class FusedLinear(Acceleration):
     name = "fused_linear"
 
     def training(self, trainer: ChunkTrainer) -> ChunkTrainer:
-        found = find_linear_layers(trainer.step.forward.model, trainer.feed)
+        if trainer.step.hooks.needs_gradients or trainer.step.optimizer.clipped:
+            return trainer
+        rows, first = find_linear_layers(trainer.step.forward.model, trainer.feed)
+        rows = {name: count for name, count in rows.items() if name in trainer.step.trained}
+        found = LinearLayers(rows, first if first in rows else None)
         self.used = bool(found.rows)
         step = FusedStep(**vars(trainer.step), found=found, layers={name: Linear(name) for name in found.rows})
         return replace(trainer, step=step) if self.used else trainer

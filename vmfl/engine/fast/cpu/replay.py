@@ -25,7 +25,7 @@ from vmfl.engine.model import Tensors
 from vmfl.engine.optimizers import HYPER, LaneState
 from vmfl.engine.predictor import Predictor
 from vmfl.engine.step import Batch
-from vmfl.utils.nested import tensors_in
+from vmfl.utils.nested import map_tensors, tensors_in
 from vmfl.utils.ragged import ranges, starts
 
 _TABLE_BYTES = 2**25
@@ -127,7 +127,7 @@ class Rewriting(Acceleration):
 def _example(trainer: ChunkTrainer, lanes: int, rows: int, length: int) -> tuple[LaneState, Batch]:
     """The arguments of a step of these sizes."""
     step, model = trainer.step, trainer.step.forward.model
-    model.instance(training=True)  # made now, or the recording would hold its making
+    step.make_modules()  # now, or the recording would hold their making
     lanes = lanes if step.forward.stacked else 1
     x, y = trainer.feed.example(lanes * rows)
     batch = Batch(x, y, torch.ones(len(x)), torch.arange(lanes))
@@ -136,7 +136,8 @@ def _example(trainer: ChunkTrainer, lanes: int, rows: int, length: int) -> tuple
     for layer in step.layers.values() if isinstance(step, FusedStep) else ():
         batch = layer.example(weights, batch, length)
     hyper = {name: torch.ones(lanes, dtype=model.dtype) for name in HYPER}
-    return step.optimizer.start(weights, model.params, hyper), batch
+    notes = trainer.in_lanes(map_tensors(lambda tensor: tensor[None].clone(), step.hooks.notes), lanes)
+    return step.optimizer.start(weights, model.params, hyper)._replace(notes=notes), batch
 
 
 def _table(chunk: Chunk) -> InputTable | None:

@@ -16,6 +16,7 @@ from vmfl.engine.acceleration import Acceleration, Claim
 from vmfl.engine.batches import BatchLayout, Call
 from vmfl.engine.chunk import Chunk, ChunkTrainer
 from vmfl.engine.fast.cpu.fused_linear import Factors, FusedStep, Linear
+from vmfl.engine.hooks import Own
 from vmfl.engine.lanes import Lanes, Sorting
 from vmfl.engine.model import Tensors
 from vmfl.engine.optimizers import LaneState, by_lane
@@ -72,14 +73,17 @@ class FactoredChange(NamedTuple):
         grads, inputs = self.factors
         return self.matmul((grads * by_lane(mixing.weight, grads)).flatten(0, 1).T, inputs.flatten(0, 1))[None]
 
+    def dense(self) -> Tensor:
+        return self.factors.grads.mT @ self.factors.inputs
+
 
 class SharingChunk(Chunk):
-    def __init__(self, trainer: ChunkTrainer, starts: Tensors, lanes: Lanes, layout: BatchLayout) -> None:
+    def __init__(self, trainer: ChunkTrainer, starts: Tensors, lanes: Lanes, layout: BatchLayout, own: Own) -> None:
         assert isinstance(trainer.step, FusedStep)
         self._matmul = trainer.step.matmul
         self._layers = {name: one for name, one in trainer.step.layers.items() if isinstance(one, SharedLinear)}
         super().__init__(
-            trainer, {name: one for name, one in starts.items() if name not in self._layers}, lanes, layout
+            trainer, {name: one for name, one in starts.items() if name not in self._layers}, lanes, layout, own
         )
         self._weights = {name: starts[name][lanes.group[0]] for name in self._layers}
         self._room = int(layout.calls[:, -1].max(initial=0))  # for each step
@@ -133,7 +137,9 @@ def shareable(trainer: ChunkTrainer, samples: int) -> dict[str, int]:
     step, shapes = trainer.step, trainer.step.forward.model.params
     layers = step.found.rows if isinstance(step, FusedStep) else {}
     small = {name: rows for name, rows in layers.items() if samples * rows * sum(shapes[name]) < shapes[name].numel()}
-    return {name: rows for name, rows in small.items() if step.optimizer.is_plain(name)}
+    return {
+        name: rows for name, rows in small.items() if step.optimizer.is_plain(name) and step.hooks.leaves_alone(name)
+    }
 
 
 def usually_shared(trainer: ChunkTrainer, lanes: Lanes) -> Mapping[str, int]:

@@ -22,6 +22,7 @@ from vmfl.engine.chunk import Chunk, ChunkTrainer
 from vmfl.engine.fast.cpu.fused_linear import Factors, FusedStep, Linear
 from vmfl.engine.fast.cpu.input_table import InputTable
 from vmfl.engine.fast.cpu.shared_weights import usually_shared
+from vmfl.engine.hooks import Own
 from vmfl.engine.lanes import Lanes, Sorting
 from vmfl.engine.model import Tensors
 from vmfl.engine.optimizers import LaneState, by_lane
@@ -108,10 +109,14 @@ class SpanChange(NamedTuple):
         return [self.mixes]
 
     def square_norm(self) -> Tensor:
-        squares, scales = self.mixes.new_empty(len(self.mixes)), self.mixes[:, :1, self.basis.size, None]
+        return self.dense().square_().sum((1, 2))
+
+    def dense(self) -> Tensor:
+        scales = self.mixes[:, :1, self.basis.size, None]
+        changes = self.mixes.new_empty(len(self.mixes), *self.basis.starts.shape[1:])
         for own, mixed in self.basis.mixed_samples(self.mixes):
-            squares[own] = mixed.addcmul_(self.basis.start_of(own), scales[own]).square().sum((1, 2))
-        return squares
+            changes[own] = mixed.addcmul_(self.basis.start_of(own), scales[own])
+        return changes
 
     def weighted_sum(self, mixing: Mixing) -> Tensor:
         groups, slot = map(torch.from_numpy, np.unique(self.basis.group, return_inverse=True))
@@ -124,11 +129,11 @@ class SpanChange(NamedTuple):
 
 
 class SpanChunk(Chunk):
-    def __init__(self, trainer: ChunkTrainer, starts: Tensors, lanes: Lanes, layout: BatchLayout) -> None:
+    def __init__(self, trainer: ChunkTrainer, starts: Tensors, lanes: Lanes, layout: BatchLayout, own: Own) -> None:
         assert isinstance(trainer.step, FusedStep) and trainer.step.found.first
         self._name = name = trainer.step.found.first
         self._basis = basis = Basis(trainer.feed, lanes, starts[name], trainer.step.matmul)
-        super().__init__(trainer, {**starts, name: basis.first_mix()}, lanes, layout)
+        super().__init__(trainer, {**starts, name: basis.first_mix()}, lanes, layout, own)
         columns = {name: torch.from_numpy(layout.item)}
         self.table = InputTable(basis.products.flatten(0, 1), np.arange(len(lanes)) * basis.size, columns)
 
@@ -149,6 +154,8 @@ class Span(Acceleration):
     def claim(self, trainer: ChunkTrainer, lanes: Lanes, sorting: Sorting) -> Claim | None:
         step, shapes = trainer.step, trainer.step.forward.model.params
         if not (isinstance(step, FusedStep) and step.found.first) or trainer.feed.augment or step.optimizer.adam:
+            return None
+        if not step.hooks.leaves_alone(step.found.first):
             return None
         name, seen = step.found.first, lanes.seen(trainer.extent.batch_size)
         if name in usually_shared(trainer, lanes):  # which is cheaper still, for the lanes that can
