@@ -5,7 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vmfl import fpc as fpc
+    from vmfl.aggregation.protocol import Aggregator as Aggregator
     from vmfl.aggregation.server import ServerRule as ServerRule
+    from vmfl.algorithms.params import Params as Params
+    from vmfl.algorithms.protocol import Algorithm as Algorithm
+    from vmfl.algorithms.protocol import Phase as Phase
+    from vmfl.algorithms.protocol import Reply as Reply
     from vmfl.api import resume as resume
     from vmfl.api import schedule as schedule
     from vmfl.api import sweep as sweep
@@ -25,6 +30,8 @@ _HOMES = {
     **dict.fromkeys(("train", "schedule", "sweep", "resume"), "api"),
     **dict.fromkeys(("Policy", "Cohort", "Plan"), "policies.protocol"),
     **{"report": "reports", "score": "scoring", "choices": "config.catalog", "ServerRule": "aggregation.server"},
+    **dict.fromkeys(("Algorithm", "Phase", "Reply"), "algorithms.protocol"),
+    **{"Params": "algorithms.params", "Aggregator": "aggregation.protocol"},
     **{"Key": "utils.keys", "VmflError": "utils.errors", "tools": "policies"},
 }
 __all__ = ["fpc", *_HOMES]

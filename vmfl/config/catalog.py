@@ -13,6 +13,12 @@ def choices() -> dict[str, dict[str, str]]:
     return {
         "presets": {name: path.read_text("utf-8").partition("\n")[0].lstrip("# ") for name, path in presets().items()},
         "policies": named["policy"],
+        "algorithms": named["algorithm"],
+        "aggregators": named["aggregator"],
+        "faults": named["faulty"],
+        "compression": named["compression"],
+        "asynchrony": named["asynchrony"],
+        "schedules": named["schedule"],
         "models": {name: factory.__doc__ or "" for name, factory in MODELS.items()},
         "data sets": dict(KNOWN),
         "partitions": named["partition"],

@@ -64,6 +64,11 @@ def _dependent_settings(config: Config) -> Iterator[tuple[str, str | None]]:
         local = config.rules[name].local
         if local.weight_decay_on is not None:
             yield "local.weight_decay_on", unless(local.weight_decay, "while local.weight_decay is 0: set it to null")
+        if local.nesterov:
+            yield "local.nesterov", unless(local.momentum, "while local.momentum is 0")
+        aggregator = config.rules[name].aggregator
+        if aggregator.f is not None:
+            yield "aggregator.f", unless(aggregator.keeps_rows, "with the aggregator mean")
         for key in ("momentum", "prox_mu"):
             if getattr(local, key):
                 yield f"local.{key}", unless(local.steps != 1, "with local.steps 1: it acts from the second step on")

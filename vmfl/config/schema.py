@@ -9,14 +9,23 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
 
+from vmfl.aggregation import AGGREGATORS
+from vmfl.aggregation.asynchrony import ASYNCHRONY, Asynchrony
+from vmfl.aggregation.protocol import Aggregator, Mean
 from vmfl.aggregation.server import SERVER_RULES, FedAvg, ServerRule
+from vmfl.algorithms import ALGORITHMS
+from vmfl.algorithms.protocol import Algorithm
 from vmfl.config.devices import SPEEDS, Devices, LogNormal, Speeds, Stragglers
+from vmfl.config.schedules import SCHEDULES, Constant, Schedule
 from vmfl.data.augment import Augment
 from vmfl.data.partitions import PARTITIONS, Dirichlet, Partition, Replacement
 from vmfl.engine.fast import ACCELERATIONS
 from vmfl.models import MODELS
 from vmfl.policies import POLICIES, MultiFedAvg
 from vmfl.policies.protocol import Policy
+from vmfl.transforms.compression import COMPRESSIONS, Compression
+from vmfl.transforms.faults import FAULTS, Fault
+from vmfl.transforms.privacy import Privacy
 from vmfl.utils.choices import OBJECT, Choice, Settings, choose, is_reference, placeholder
 from vmfl.utils.errors import UnknownName, VmflError, unknown
 
@@ -25,33 +34,62 @@ MOST_ROUNDS = 1_000_000
 MOST_RUNS = 10_000
 PATH_KEYS = ("data", "test_data", "init", "path")
 SEEDED_HASH = "partition or speeds"  # among the hashes that guard a resume
+CLIENT_FIGURES = ("client_mean", "client_std", "client_worst")
 LOSS_NAMES = ("cross_entropy", "mse", "l1")
 CHOICES: dict[str, tuple[str, type[Choice], dict[str, Any]]] = {
     "policy": ("policy", Policy, POLICIES),
     "speeds": ("kind of speeds", Speeds, SPEEDS),
     "partition": ("partition", Partition, PARTITIONS),
     "server": ("server rule", ServerRule, SERVER_RULES),
+    "algorithm": ("algorithm", Algorithm, ALGORITHMS),
+    "aggregator": ("aggregator", Aggregator, AGGREGATORS),
+    "compression": ("compression", Compression, COMPRESSIONS),
+    "faulty": ("fault", Fault, FAULTS),
+    "asynchrony": ("kind of asynchrony", Asynchrony, ASYNCHRONY),
+    "schedule": ("schedule", Schedule, SCHEDULES),
 }
 T = TypeVar("T", bound=BaseModel)
 Positive = Annotated[int, Field(ge=1)]
 
 
-class Local(Settings):
+class WithChoices(Settings):
+    """Settings among which some are named in CHOICES."""
+
+    @field_validator(*CHOICES, mode="before", check_fields=False)
+    @classmethod
+    def _chosen(cls, value: Any, info: Any) -> Any:
+        default = cls.model_fields[info.field_name].default
+        if isinstance(value, Mapping) and "name" not in map(str.lower, map(str, value)):
+            value = {"name": default and default.name, **value}
+        named = (
+            {str(key).lower(): item for key, item in value.items()} if isinstance(value, Mapping) else {"name": value}
+        )
+        if default is None and str(named["name"]).lower() == "none":
+            if named["name"] is None and len(named) > 1:
+                raise VmflError(f"needs a name, which is one of {', '.join(CHOICES[info.field_name][2])}")
+            return None
+        return choose(value, *CHOICES[info.field_name])
+
+
+class Local(WithChoices):
     epochs: int = Field(1, ge=1, le=100_000)
     steps: int | None = Field(None, ge=1, le=10_000_000)  # wins over epochs when set
     batch_size: int = Field(64, ge=1, le=2**31)
-    optimizer: Literal["sgd", "adam"] = "sgd"
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
     lr: float = Field(0.01, ge=0)
     lr_decay: float = Field(1, gt=0, le=1)  # a factor for each round
+    schedule: Schedule = Constant()
     momentum: float = Field(0, ge=0, lt=1)
+    nesterov: bool = False
+    clip: float | None = Field(None, gt=0)  # the longest gradient
     weight_decay: float = Field(0, ge=0)
     weight_decay_on: tuple[str, ...] | None = None  # parameter names; None is all
     prox_mu: float = Field(0, ge=0)
 
     @model_validator(mode="after")
     def _momentum_is_for_sgd(self) -> Self:
-        if self.optimizer == "adam" and self.momentum:
-            raise VmflError("momentum is a setting of sgd, not of adam")
+        if self.optimizer != "sgd" and self.momentum:
+            raise VmflError(f"momentum is a setting of sgd, not of {self.optimizer}")
         return self
 
 
@@ -111,6 +149,10 @@ class Task(Settings):
     partition: Any = None
     local: dict[str, Any] | None = None
     server: Any = None
+    algorithm: Any = None
+    aggregator: Any = None
+    compression: Any = None
+    faulty: Any = None
 
     @property
     def regression(self) -> bool | None:
@@ -139,25 +181,21 @@ class Task(Settings):
     @field_validator("metrics")
     @classmethod
     def _own_names(cls, metrics: dict[str, Any]) -> dict[str, Any]:
-        if taken := metrics.keys() & {"loss", "train_loss", "slots", "client_mean", "client_std", "client_worst"}:
+        if taken := metrics.keys() & {"loss", "train_loss", "slots", *CLIENT_FIGURES}:
             raise VmflError(f"'{min(taken)}' is one of vmfl's own columns: name the metric otherwise")
         return metrics
 
 
-class TaskRules(Settings):
+class TaskRules(WithChoices):
     """The settings that a task may override, as they hold for that task."""
 
     partition: Partition = Dirichlet()
     local: Local = Local()
     server: ServerRule = FedAvg()
-
-    @field_validator(*CHOICES, mode="before", check_fields=False)
-    @classmethod
-    def _chosen(cls, value: Any, info: Any) -> Any:
-        default = cls.model_fields[info.field_name].default
-        if isinstance(value, Mapping) and "name" not in map(str.lower, map(str, value)):
-            value = {"name": default.name, **value}
-        return choose(value, *CHOICES[info.field_name])
+    algorithm: Algorithm = ALGORITHMS["fedavg"]()
+    aggregator: Aggregator = Mean()
+    compression: Compression | None = None
+    faulty: Fault | None = None
 
 
 class Config(TaskRules):
@@ -167,6 +205,8 @@ class Config(TaskRules):
     participation: float = Field(0.3, gt=0, le=1)
     per_round: Positive | None = None
     policy: Policy = MultiFedAvg()
+    privacy: Privacy | None = None
+    asynchrony: Asynchrony | None = None
     speeds: Speeds = LogNormal()
     devices: Devices = Devices()
     deadline: float | None = Field(None, gt=0)
@@ -211,7 +251,10 @@ class Config(TaskRules):
         def merged(task: Task, key: str) -> Any:
             own, shared = getattr(task, key), getattr(self, key)
             if key == "local":
-                return dict(shared) | {str(name).lower(): value for name, value in (own or {}).items()}
+                own = {str(name).lower(): value for name, value in (own or {}).items()}
+                if isinstance(own.get("schedule"), Mapping):
+                    own["schedule"] = {"name": shared.schedule, **own["schedule"]}
+                return dict(shared) | own
             return shared if own is None else {"name": shared, **own} if isinstance(own, Mapping) else own
 
         return {
@@ -221,6 +264,18 @@ class Config(TaskRules):
 
     def slots(self, clients: int) -> int:
         return cohort_size(clients, self.participation, self.per_round)
+
+    def chance(self, clients: int) -> float:
+        """The share of the clients to select in a round, before it is rounded."""
+        return min(1, self.per_round / clients) if self.per_round else self.participation
+
+    def concurrency(self, clients: int) -> int:
+        """How many clients are at work at a time."""
+        return (self.asynchrony and self.asynchrony.concurrency) or self.slots(clients)
+
+    def arrivals(self, clients: int) -> int:
+        """How many updates a round is meant to have."""
+        return self.asynchrony.arrivals if self.asynchrony else self.slots(clients)
 
     def described(self) -> dict[str, Any]:
         """As a configuration file gives it, with every default written out."""

@@ -10,6 +10,7 @@ from vmfl.policies.lvr import Lvr
 from vmfl.policies.multifedavg import MultiFedAvg
 from vmfl.policies.oort import Oort
 from vmfl.policies.oort_simple import OortSimple
+from vmfl.policies.poisson import Poisson
 from vmfl.policies.proportional import Proportional
 from vmfl.policies.round_robin import RoundRobin
 from vmfl.policies.ucb import ParetoUcb, RanklistUcb
@@ -30,4 +31,5 @@ POLICIES = named(
     RoundRobin,
     EntropyLatency,
     Lvr,
+    Poisson,
 )

@@ -11,6 +11,7 @@ class MultiFedAvg(Policy):
     """Uniform clients, split evenly among the tasks. With one task this is FedAvg's selection."""
 
     name = "multifedavg"
+    sampling = "uniform"
 
     def select(self, state: State, view: View, key: Key) -> Cohort:
         return tools.deal(view, tools.uniform(view.eligible.any(1), view.slots, key), key)

@@ -35,6 +35,7 @@ class View(NamedTuple):
     losses: Tensor  # [clients, tasks]: the latest from training or from the probe `client_losses`; NaN before any
     errors: Tensor  # [tasks]: the latest from the probe `errors`; NaN before any
     label_counts: tuple[Tensor, ...]  # [clients, classes] for each task, with the probe `label_counts`
+    participation: float = 1.0  # the share of all clients to select, before it is rounded to `slots`
 
 
 class Cohort(NamedTuple):
@@ -92,6 +93,8 @@ class Policy(Choice):
     """Pure functions over state tensors: no mutation, no I/O, no loop over clients. Only `select` is required."""
 
     needs_training: ClassVar[bool] = False  # its selection reads losses, so `vmfl schedule` cannot run it
+    # How it draws clients, if no data has a say in that: see `transforms/accounting.py`. It is not inherited.
+    sampling: ClassVar[Literal["poisson", "uniform", "public"] | None] = None
 
     def probes(self, round: int) -> Collection[Probe]:
         """The measurements to pay for in this round."""

@@ -11,6 +11,7 @@ class RoundRobin(Policy):
     """A uniform cohort stays for as many rounds as there are tasks, and each client trains each task once."""
 
     name = "round-robin"
+    sampling = "public"
 
     def init(self, view: View) -> State:
         none = view.counts.new_zeros(0)

@@ -45,11 +45,15 @@ class Choice(Settings):
     def summary(cls) -> str:
         return inspect.cleandoc(cls.__doc__ or "").partition("\n")[0]
 
+    def overrides(self, base: type, *methods: str) -> bool:
+        """Whether it has its own version of any of these methods of `base`."""
+        return any(getattr(type(self), method) is not getattr(base, method) for method in methods)
+
     def __setattr__(self, name: str, value: Any) -> None:
         """A value kept on the object would be in no checkpoint, and shared by the runs of a sweep."""
         if name not in self.__private_attributes__:
             raise VmflError(
-                f"{type(self).__name__} cannot set self.{name}: policies and server rules are immutable. Keep what "
+                f"{type(self).__name__} cannot set self.{name}: vmfl's choices are immutable. Keep what "
                 "changes in the state that `init` returns, and declare a setting as a field, as in `size: int = 2`"
             )
         super().__setattr__(name, value)

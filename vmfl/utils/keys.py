@@ -38,6 +38,12 @@ def uniform(key: Any, counter: Any) -> Any:
     return draws
 
 
+def coarse_uniform(key: Tensor, count: int) -> Tensor:
+    """[keys, count] in float32, strictly between 0 and 1. With 16 bits each, they take a quarter of the hashing."""
+    words = bits(key[:, None], torch.arange(-(-count // 4), device=key.device))
+    return words.view(torch.int16)[:, :count].float().add_(2**15 + 0.5).mul_(2**-16)
+
+
 class Key(NamedTuple):
     """A source of random tensors. The same key gives the same numbers; `split` it for independent ones."""
 
