@@ -2,7 +2,7 @@
 
 from vmfl.config.loading import presets
 from vmfl.config.schema import CHOICES
-from vmfl.data.sources import KNOWN
+from vmfl.data.known import KNOWN
 from vmfl.engine.fast import ACCELERATIONS
 from vmfl.models import MODELS
 

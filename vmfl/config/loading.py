@@ -10,7 +10,7 @@ from vmfl.config.conflicts import refuse_overruled
 from vmfl.config.hints import hint
 from vmfl.config.schema import CHOICES, PATH_KEYS, Config, validated
 from vmfl.config.yaml_text import parse
-from vmfl.data.sources import KNOWN
+from vmfl.data.known import is_known
 from vmfl.utils.choices import OBJECT
 from vmfl.utils.errors import UnknownName, VmflError, unknown
 
@@ -67,7 +67,7 @@ def _anchored(key: str, value: Any, folder: Path) -> Any:
         return os.path.abspath(folder / Path(value).expanduser())
     if not isinstance(value, str) or value.startswith(OBJECT):
         return value
-    if is_path and value.lower() in KNOWN:
+    if is_path and is_known(value, folder):
         return value.lower()
     path = folder / os.path.expanduser(value)
     if re.search(r"\.py(:\w*)?$", value) or (is_path and (path.suffix or os.sep in value or path.exists())):

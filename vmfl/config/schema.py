@@ -98,6 +98,7 @@ class Task(Settings):
     client_column: str | None = None
     ignore_columns: tuple[str, ...] = ()
     missing: Literal["drop", "fill"] | None = None  # what to do with a table's missing cells; None refuses them
+    per_client: bool = False  # whether a folder of images or Parquet files has an entry for each client
     image_size: Positive | tuple[Positive, Positive] | None = None
     fraction: float = Field(1, gt=0, le=1)
     normalize: Normalize | bool | None = None  # None: images and tables, by their own statistics

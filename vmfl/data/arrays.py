@@ -1,4 +1,4 @@
-"""A data set in host memory, whatever it was read from."""
+"""A data set on the host, whatever it was read from."""
 
 from dataclasses import dataclass
 
@@ -21,6 +21,8 @@ class Arrays:
     test_owners: np.ndarray | None = None
     x_val: np.ndarray | None = None  # a validation split, if the data has one, in the same form as the test split
     y_val: np.ndarray | None = None
+    by_client: bool = False  # whether the source is stored client by client, so that its own clients are the default
+    held_out: np.ndarray | None = None  # [samples of the source]: which became the test split, if it had none
 
     @property
     def is_image(self) -> bool:

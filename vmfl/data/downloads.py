@@ -7,8 +7,10 @@ import os
 import socket
 import sys
 import tarfile
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 from zipfile import ZipFile
@@ -27,9 +29,10 @@ class Remote(NamedTuple):
     url: str  # of the folder that holds the files
     files: dict[str, str]  # name -> MD5
     decode: Callable[..., list[np.ndarray]]  # the files' paths -> x_train, y_train, x_test, y_test
+    shared: str = ""  # the folder for its files, if several data sets come from them
 
 
-def read_idx(path: Path) -> np.ndarray:
+def read_idx(path: Path | zipfile.Path) -> np.ndarray:
     """A gzipped IDX file of bytes, which is MNIST's format."""
     raw = gzip.decompress(path.read_bytes())
     shape = np.frombuffer(raw, ">u4", count=raw[3], offset=4)
@@ -40,14 +43,35 @@ def _mnist(*paths: Path) -> list[np.ndarray]:
     return [read_idx(path) for path in paths]
 
 
-def _cifar10(path: Path) -> list[np.ndarray]:
-    """The binary edition, since the Python one is pickled. A record is a label and three planes of 32x32."""
+def _emnist(part: str, path: Path) -> list[np.ndarray]:
+    """Its images are stored transposed, and its letters count from 1."""
+    arrays = []
+    with ZipFile(path) as archive:
+        for split in ("train", "test"):
+            x = read_idx(zipfile.Path(archive, f"gzip/emnist-{part}-{split}-images-idx3-ubyte.gz"))
+            y = read_idx(zipfile.Path(archive, f"gzip/emnist-{part}-{split}-labels-idx1-ubyte.gz"))
+            arrays += [x.transpose(0, 2, 1), y - 1 if part == "letters" else y]
+    return arrays
+
+
+def _cifar(train: list[str], test: list[str], labels: int, path: Path) -> list[np.ndarray]:
+    """The binary edition, since the Python one is pickled. A record is its labels, the finest last, and three planes."""
     with tarfile.open(path) as archive:
         batches = {Path(member.name).stem: file.read() for member in archive if (file := archive.extractfile(member))}
     arrays = []
-    for names in ([f"data_batch_{number}" for number in range(1, 6)], ["test_batch"]):
-        records = np.frombuffer(b"".join(batches[name] for name in names), np.uint8).reshape(-1, 1 + 3 * 32 * 32)
-        arrays += [records[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1), records[:, 0]]
+    for names in (train, test):
+        records = np.frombuffer(b"".join(batches[name] for name in names), np.uint8).reshape(-1, labels + 3 * 32 * 32)
+        arrays += [records[:, labels:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1), records[:, labels - 1]]
+    return arrays
+
+
+def _svhn(*paths: Path) -> list[np.ndarray]:
+    """MATLAB files with the samples on the last axis, in which the digit 0 has the label 10."""
+    from scipy.io import loadmat
+
+    arrays = []
+    for content in map(loadmat, paths):
+        arrays += [np.moveaxis(content["X"], -1, 0), content["y"].ravel() % 10]
     return arrays
 
 
@@ -70,8 +94,27 @@ REMOTES = {
     "cifar10": Remote(
         "https://www.cs.toronto.edu/~kriz/",
         {"cifar-10-binary.tar.gz": "c32a1d4ab5d03f1284b67883e8d87530"},
-        _cifar10,
+        partial(_cifar, [f"data_batch_{number}" for number in range(1, 6)], ["test_batch"], 1),
     ),
+    "cifar100": Remote(
+        "https://www.cs.toronto.edu/~kriz/",
+        {"cifar-100-binary.tar.gz": "03b5dce01913d631647c71ecec9e9cb8"},
+        partial(_cifar, ["train"], ["test"], 2),
+    ),
+    "svhn": Remote(
+        "http://ufldl.stanford.edu/housenumbers/",
+        {"train_32x32.mat": "e26dedcc434d2e4c54c9b2d4a06d8373", "test_32x32.mat": "eb5a983be6a315427106f1b164d9cef3"},
+        _svhn,
+    ),
+    **{
+        "emnist" if part == "byclass" else f"emnist-{part}": Remote(
+            "https://biometrics.nist.gov/cs_links/EMNIST/",
+            {"gzip.zip": "58c8d27c78d21e728a6bc7b3cc06412e"},
+            partial(_emnist, part),
+            shared="emnist",
+        )
+        for part in ("byclass", "balanced", "digits", "letters")
+    },
     # The final training set of 39,209 images. torchvision's GTSRB class has the early one, of 26,640.
     "gtsrb": Remote(
         "https://sid.erda.dk/public/archives/daaeac0d7ce1152aea9b61d9f1e19370/",
@@ -107,7 +150,7 @@ REMOTES = {
 
 def download(name: str, target: Path) -> None:
     """Make `target`, whole or not at all. A second process waits for the first and then finds it there."""
-    remote, folder = REMOTES[name], target.parent / "downloads" / name
+    remote, folder = REMOTES[name], target.parent / "downloads" / (REMOTES[name].shared or name)
     by_hand = f"Copy {target.name} from another machine's cache to {target}, or put these in {folder}:"
     by_hand += "".join(f"\n  {remote.url}{file}" for file in remote.files)
     try:
@@ -120,7 +163,7 @@ def download(name: str, target: Path) -> None:
                 *(_fetch(remote.url + file, folder / file, md5) for file, md5 in remote.files.items())
             )
             x_train, y_train, x_test, y_test = map(np.ascontiguousarray, arrays)
-            with _whole(target) as partial, partial.open("wb") as file:
+            with _whole(target) as unfinished, unfinished.open("wb") as file:
                 np.savez(file, x_train=x_train, y_train=y_train, x_test=x_test, y_test=y_test)
                 file.flush()
                 os.fsync(file.fileno())
@@ -138,8 +181,8 @@ def _fetch(url: str, path: Path, md5: str) -> Path:
         before = socket.getdefaulttimeout()
         socket.setdefaulttimeout(TIMEOUT)  # torchvision sets none, and would hang behind a firewall
         try:
-            with _whole(path) as partial:
-                download_url(url, partial.parent, partial.name, md5)
+            with _whole(path) as unfinished:
+                download_url(url, unfinished.parent, unfinished.name, md5)
         finally:
             socket.setdefaulttimeout(before)
     return path
@@ -148,9 +191,9 @@ def _fetch(url: str, path: Path, md5: str) -> Path:
 @contextmanager
 def _whole(path: Path) -> Iterator[Path]:
     """A name to write to, which becomes `path` if the writing succeeds."""
-    partial = path.with_name(f"{path.name}.partial")
+    unfinished = path.with_name(f"{path.name}.partial")
     try:
-        yield partial
-        partial.replace(path)
+        yield unfinished
+        unfinished.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)

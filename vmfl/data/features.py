@@ -7,8 +7,10 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from vmfl.data.cells import TEXT, column_key
-from vmfl.data.files import IMAGE_SUFFIXES
+from vmfl.data.cells import TEXT
+from vmfl.data.client_tables import read_client_tables
+from vmfl.data.columns import column_key
+from vmfl.data.files import IMAGE_SUFFIXES, ClientTables
 from vmfl.data.missing import settle
 from vmfl.data.splits import Split, listed, natural_order
 from vmfl.data.tables import Table, TableSource, read_table
@@ -21,7 +23,7 @@ LOAD_THEM = f"give them as arrays, a Dataset or a folder of images for each clas
 
 
 def read_samples(
-    sources: Sequence[TableSource],
+    sources: Sequence[TableSource | ClientTables],
     label: str | None,
     client: str | None,
     ignore: Sequence[str],
@@ -33,8 +35,13 @@ def read_samples(
     required, ignore = [label, owner] if client else [label], [column_key(name) for name in ignore]
     if needed := set(required) & set(ignore):
         raise VmflError(f"ignore_columns lists '{min(needed)}', which is the label or the client column")
-    tables = [read_table(sources[0], required, "data", ignore)]
-    tables += [read_table(source, [label], "test_data", ignore) for source in sources[1:]]
+
+    def read(source: TableSource | ClientTables, required: list[str], called: str) -> Table:
+        if isinstance(source, ClientTables):
+            return read_client_tables(source, required, ignore, owner)
+        return read_table(source, required, called, ignore)
+
+    tables = [read(sources[0], required, "data"), *(read(source, [label], "test_data") for source in sources[1:])]
     tables = _without(tables, ignore)
     names = _feature_names(tables, label, owner)
     has_owners = owner in tables[0].frame and owner != label
@@ -53,6 +60,7 @@ def read_samples(
             columns=columns,
             rows=table.frame.index.to_numpy(),
             gaps=gaps[index] if gaps else None,
+            by_client=has_owners and isinstance(sources[0], ClientTables),
         )
         for index, table in enumerate(tables)
     ]
@@ -67,12 +75,13 @@ def _without(tables: Sequence[Table], ignore: Sequence[str]) -> list[Table]:
 
 
 def _feature_names(tables: Sequence[Table], label: str, owner: str) -> list[str]:
-    train, test = tables[0], tables[-1]
+    train = tables[0]
     names = [name for name in train.frame if name not in (label, owner)]
     if not names:
         raise VmflError(f"{train.source}: has no feature columns")
-    if differing := set(names) ^ (set(test.frame) - {label, owner}):
-        raise VmflError(f"{train.source} and {test.source}: only one has a column '{min(differing)}'; {LEAVE_OUT}")
+    for other in tables[1:]:
+        if differing := set(names) ^ (set(other.frame) - {label, owner}):
+            raise VmflError(f"{train.source} and {other.source}: only one has a column '{min(differing)}'; {LEAVE_OUT}")
     for name in names:
         if name in train.objects:
             raise VmflError(f"{train.source}: column '{name}' holds {train.objects[name]}; {LOAD_THEM}")

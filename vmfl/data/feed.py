@@ -1,6 +1,7 @@
 """One split of a data set, resident on the device in its stored type, from which batches are gathered."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from vmfl.data.augment import Augment
+from vmfl.data.mapped import is_mapped
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
@@ -29,6 +31,14 @@ def channels_first(x: Tensor) -> Tensor:
     return x.contiguous().flatten(1).view(x.shape) if x.dim() == 4 else x.contiguous()
 
 
+def _on_host(x: np.ndarray) -> Tensor:
+    """A mapped array stays in its file. PyTorch warns that it is read-only, but batches are only copied out of it."""
+    if not is_mapped(x):
+        return torch.from_numpy(np.require(x, requirements=["C", "W"]))
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        return torch.from_numpy(x)
+
+
 class Feed:
     def __init__(
         self,
@@ -43,7 +53,7 @@ class Feed:
         """`normalize` is a mean and a deviation for the last axis. Unless `resident`, `x` is streamed from the host."""
         self.device = device
         self.store = device if resident else torch.device("cpu")
-        self.x = torch.from_numpy(np.require(x, requirements=["C", "W"])).to(self.store)
+        self.x = _on_host(x).to(self.store)
         self.y = upload(y, device)
         self.is_image = x.dtype == np.uint8 and x.ndim == 4
         self.augment = augment

@@ -1,28 +1,27 @@
 """Tables that come with types: DataFrames and Parquet files."""
 
 from collections.abc import Sequence
-from urllib.parse import unquote
 
 import pandas as pd
 import pyarrow as pa
 from PIL.Image import Image
 
-from vmfl.data.cells import TEXT, column_key
+from vmfl.data.cells import TEXT
+from vmfl.data.columns import column_key
 from vmfl.data.files import ParquetParts
 from vmfl.utils.errors import VmflError
 
 
 def read_parts(parts: ParquetParts) -> pd.DataFrame:
-    """The files' rows, one file after another. A folder named like client=007 gives its rows that column."""
+    """The files' rows, one file after another."""
     if not parts.paths:
         raise VmflError(f"{parts}: is a folder without Parquet files")
     frames = []
     for path in parts.paths:
         frame = pd.read_parquet(path, partitioning=None)  # Arrow would turn 007 into 7
-        for folder in path.relative_to(parts.root).parent.parts:
-            name, _, value = map(unquote, folder.partition("="))
-            if value and name not in frame and (name, value) != ("split", parts.split):
-                frame[name] = "" if value == "__HIVE_DEFAULT_PARTITION__" else value
+        for name, value in parts.columns_of(path).items():
+            if name not in frame:
+                frame[name] = value
         frames.append(frame)
         if differing := set(frame) ^ set(frames[0]):
             raise VmflError(f"{parts.paths[0]} and {path}: only one has a column '{min(differing)}'")

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from itertools import islice, pairwise
 from statistics import mode
 
-from vmfl.data.cells import MISSING_NUMBERS, NUMBER, column_key
+from vmfl.data.cells import MISSING_NUMBERS, NUMBER
+from vmfl.data.columns import column_key
 
 DELIMITERS = ";\t,|"  # the first wins a tie, so that a single column may hold decimal commas
 SPACES = " "  # as a delimiter: any run of spaces and tabs

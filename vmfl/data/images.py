@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from PIL import Image
@@ -32,6 +33,8 @@ class Pictures:
     size: ImageSize
     expected: int = 0  # how many images there will be, if that is known
     labels: np.ndarray = field(default_factory=lambda: np.empty(0))
+    owners: np.ndarray | None = None
+    by_client: bool = False  # as in `Split`
     names: list[str | Path] = field(default_factory=list)  # for messages
     images: list[np.ndarray | Image.Image | Path] = field(default_factory=list)  # only a deep one is not an array yet
     extremes: list[int] = field(default_factory=list)  # the lowest and the highest value of each deep image
@@ -50,6 +53,11 @@ class Pictures:
         if len(self.names) == 1 or (not self.expected and len(self.names).bit_count() == 1):  # at 1, 2, 4, 8, ...
             channels = 1 if Image.getmodebase(image.mode) == "L" else 3
             _require_memory(self.expected or len(self.names), self.size or image.size[::-1], channels)
+
+    def add_files(self, paths: Sequence[Path]) -> None:
+        for path in paths:
+            with opened(path, path) as image:
+                self.add(image, path)
 
     def arrays(self, low: int, high: int) -> list[np.ndarray]:
         """Each image as uint8, given the range of the deep ones in every split."""
@@ -87,7 +95,12 @@ def to_splits(found: Sequence[Split | Pictures]) -> list[Split]:
         arrays = [array for item in pictures for array in item.arrays(min(extremes), max(extremes))]
         stacked = _stack(arrays, [name for item in pictures for name in item.names])
         stacks = iter(np.split(stacked, np.cumsum([len(item.names) for item in pictures])))
-    return [Split(item.source, next(stacks), item.labels) if isinstance(item, Pictures) else item for item in found]
+    return [
+        Split(item.source, next(stacks), item.labels, item.owners, by_client=item.by_client)
+        if isinstance(item, Pictures)
+        else item
+        for item in found
+    ]
 
 
 def check_size(size: ImageSize) -> None:
@@ -117,12 +130,17 @@ def read_folder(root: Path, size: ImageSize) -> list[Pictures]:
     for folder, paths in files.items():
         labels = np.array([path.relative_to(folder).parts[0] for path in paths])
         splits.append(Pictures(str(folder), size, remaining, labels))
-        for path in paths:
-            with _opened(path) as image:
-                splits[-1].add(image, path)
+        splits[-1].add_files(paths)
         remaining -= len(paths)
     announce_unread(root, found, read)
     return splits
+
+
+def read_clients(source: str, paths: Sequence[Path], labels: np.ndarray, owners: np.ndarray, size: ImageSize) -> Pictures:
+    """From image files, each with its label and its client."""
+    pictures = Pictures(source, size, len(paths), labels, owners, by_client=True)
+    pictures.add_files(paths)
+    return pictures
 
 
 def _require_memory(count: int, size: int | Sequence[int], channels: int) -> None:
@@ -163,7 +181,7 @@ def _images_in(root: Path, found: Sequence[Path]) -> list[Path]:
     depth = len(root.parts) + 1
     by_class: dict[tuple[str, ...], list[Path]] = {folder.parts: [] for folder in _folders(root)}
     if not by_class:
-        raise VmflError(f"{root}: expected Parquet files or a folder of images for each class, and found no folders")
+        raise VmflError(f"{root}: expected data files or a folder of images for each class, and found no folders")
     for path in found:
         if path.suffix.lower() in IMAGE_SUFFIXES and path.parts[:depth] in by_class:
             by_class[path.parts[:depth]].append(path)
@@ -175,19 +193,20 @@ def _images_in(root: Path, found: Sequence[Path]) -> list[Path]:
 
 def _deep_values(image: Image.Image | Path) -> np.ndarray:
     if isinstance(image, Path):
-        with _opened(image) as opened:
-            return np.asarray(deep_values(opened))
+        with opened(image, image) as again:
+            return np.asarray(deep_values(again))
     return np.asarray(deep_values(image))
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def opened(file: Path | BinaryIO, name: str | Path) -> Iterator[Image.Image]:
+    """Messages call the image `name`."""
     try:
-        with Image.open(path) as image:
+        with Image.open(file) as image:
             if image.format == "TIFF" and getattr(image, "n_frames", 1) > 1:
-                log.warning(f"{path}: only the first of its pages is read")
+                log.warning(f"{name}: only the first of its pages is read")
             yield image
     except VmflError as error:
-        raise VmflError(f"{path}: {error}") from error
+        raise VmflError(f"{name}: {error}") from error
     except Exception as error:  # each of Pillow's decoders raises its own kinds
-        raise VmflError(f"{path}: not a readable image ({brief(error)})") from error
+        raise VmflError(f"{name}: not a readable image ({brief(error)})") from error

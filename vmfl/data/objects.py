@@ -1,12 +1,13 @@
 """Samples from Python objects: tensors, lists, pandas columns and torch `Dataset`s."""
 
 import logging
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Mapping, Sized
 from typing import Any
 
 import numpy as np
 from PIL.Image import Image
 
+from vmfl.data.columns import Columns, Roles
 from vmfl.data.images import Pictures
 from vmfl.data.pixels import ImageSize
 from vmfl.data.splits import MISSING_WORDS, Split
@@ -15,17 +16,26 @@ from vmfl.utils.errors import VmflError, brief
 log = logging.getLogger("vmfl")
 
 
-def read_pairs(dataset: Any, key: str, image_size: ImageSize) -> Split | Pictures:
-    """Go once through a torch `Dataset`, or any other collection of (x, y) pairs. Messages call it `key`."""
+def read_dataset(dataset: Any, key: str, image_size: ImageSize, columns: Columns) -> Split | Pictures:
+    """Go once through a torch `Dataset`, or any other collection of (x, y) pairs or dicts. Messages call it `key`."""
     _refuse_loader(dataset, key)
     xs: list[np.ndarray] = []
     ys: list[np.ndarray] = []
+    clients: list[np.ndarray] = []
+    roles: Roles | None = None
     indexed = isinstance(dataset, Sized) and not isinstance(dataset, Iterable)
     pictures = Pictures(key, image_size, expected=len(dataset) if indexed or isinstance(dataset, list) else 0)
     try:
         for pair in (dataset[index] for index in range(len(dataset))) if indexed else dataset:
+            if isinstance(pair, Mapping):
+                roles = roles or columns.roles(pair, "the sample")
+                if lacking := [name for name in roles if name and name not in pair]:
+                    raise VmflError(f"the sample lacks '{lacking[0]}', which the first has")
+                if roles.client:
+                    clients.append(as_array(pair[roles.client], "the client"))
+                pair = pair[roles.input], pair[roles.label]
             if not isinstance(pair, tuple | list) or len(pair) != 2:
-                raise VmflError("each sample must be a pair (x, y)")
+                raise VmflError("each sample must be a pair (x, y) or a dict")
             if _is_collated(pair):
                 raise VmflError(
                     "this looks like one of a DataLoader's batches; give the loader's dataset instead "
@@ -38,15 +48,16 @@ def read_pairs(dataset: Any, key: str, image_size: ImageSize) -> Split | Picture
             ys.append(as_array(pair[1], "y"))
     except Exception as error:  # the user's own code runs here
         raise VmflError(f"{key}, row {len(ys)} (from 0): {brief(error)}") from error
+    owners = as_array(clients, key) if clients else None
     if pictures.names:
-        pictures.labels = as_labels(ys, key)
+        pictures.labels, pictures.owners = as_labels(ys, key), owners
         return pictures
     if xs and xs[0].ndim > 1 and ys[0].shape == xs[0].shape[:1]:
         log.warning(
             f"{key}: each pair is read as one sample, a sequence with {len(ys[0])} labels. "
             "If the pairs are batches, give their samples one by one instead"
         )
-    return Split(key, as_array(xs, key), as_labels(ys, key))
+    return Split(key, as_array(xs, key), as_labels(ys, key), owners)
 
 
 def _refuse_loader(given: Any, source: str) -> None:

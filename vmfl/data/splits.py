@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from vmfl.data import mapped
 from vmfl.data.arrays import Arrays
 from vmfl.utils.errors import VmflError
 
@@ -30,11 +31,14 @@ class Split:
     columns: tuple[str, ...] = ()
     rows: np.ndarray | None = None  # each sample's row in its table
     gaps: np.ndarray | None = None  # [samples, features]: true where a table's cell is still to be filled
+    by_client: bool = False  # whether the source is stored client by client, as LEAF's is
+    is_text: bool = False  # whether inputs and labels are characters
+    classes: tuple[str, ...] | None = None  # if the labels are already indices into these
 
-    def refuse(self, bad: np.ndarray, problem: str) -> None:
-        """Raise for the first sample with a true entry in `bad` [samples, ...], if there is one."""
+    def refuse(self, bad: np.ndarray, problem: str, first: int = 0) -> None:
+        """Raise for the first sample with a true entry in `bad` [samples, ...], which begins at sample `first`."""
         if bad.any():
-            index = int(bad.reshape(len(bad), -1).any(1).argmax())
+            index = first + int(bad.reshape(len(bad), -1).any(1).argmax())
             place = f"row {index} (from 0)" if self.rows is None else f"row {self.rows[index]}"
             raise VmflError(f"{self.source}, {place}: {problem}")
 
@@ -55,6 +59,7 @@ def assemble(given: Mapping[str, Split], regression: bool | None) -> Arrays:
     by_class = classes is not None and ys["train"].ndim == 1
     (owners,), owner_names = ([None], ()) if train.owners is None else _number([train.owners])
 
+    held = None
     if "test" in given:
         test_owners = _test_owners(given["test"], owner_names)
     else:
@@ -62,7 +67,7 @@ def assemble(given: Mapping[str, Split], regression: bool | None) -> Arrays:
             raise VmflError(f"{train.source}: one sample is too few to hold out a test split")
         held = _hold_out(owners if owners is not None else ys["train"] if by_class else np.zeros(len(train.y), int))
         for arrays in (xs, ys):
-            arrays["train"], arrays["test"] = arrays["train"][~held], arrays["train"][held]
+            arrays["train"], arrays["test"] = (mapped.selected(arrays["train"], mask) for mask in (~held, held))
         test_owners = None
         if owners is not None:
             present = np.unique(owners[~held])  # an owner whose only sample was held out is no client
@@ -71,8 +76,8 @@ def assemble(given: Mapping[str, Split], regression: bool | None) -> Arrays:
             owners, test_owners = numbers[owners[~held]], numbers[owners[held]]
             owner_names = tuple(owner_names[index] for index in present)
     if train.gaps is not None:
-        _fill(xs["train"], xs["test"], train)
-    for name in list(given)[1:] if classes and by_class else ():
+        _fill(xs, train)
+    for name in list(given)[1:] if classes and by_class and not train.is_text else ():
         _check_test_classes(ys["train"], ys[name], classes or (), given[name].source, SPLIT_NAMES[name])
     return Arrays(
         xs["train"],
@@ -86,6 +91,8 @@ def assemble(given: Mapping[str, Split], regression: bool | None) -> Arrays:
         test_owners=test_owners,
         x_val=xs.get("val"),
         y_val=ys.get("val"),
+        by_client=train.by_client,
+        held_out=held,
     )
 
 
@@ -103,6 +110,8 @@ def _check_alike(split: Split, name: str, x: np.ndarray, x_train: np.ndarray, y_
 
 def _labels(splits: list[Split], regression: bool | None) -> tuple[list[np.ndarray], tuple[str, ...] | None]:
     """Each split's labels as the loss takes them, and the names of the classes if they are classes."""
+    if splits[0].classes:
+        return [split.y for split in splits], splits[0].classes
     width = splits[0].y.shape[-1]
     if regression is False and all(_is_one_hot(split, width) for split in splits):
         return [split.y.argmax(1).astype(np.int64) for split in splits], tuple(map(str, range(width)))
@@ -132,16 +141,17 @@ def listed(names: Iterable[object], most: int = 5) -> str:
     return ", ".join(texts[:most] + ["..."] * (len(texts) > most))
 
 
-def _fill(x_train: np.ndarray, x_test: np.ndarray, train: Split) -> None:
+def _fill(xs: Mapping[str, np.ndarray], train: Split) -> None:
     """Replace each NaN, in place, by its column's median over the training samples alone."""
-    for column in np.flatnonzero(np.isnan(x_train).any(0) | np.isnan(x_test).any(0)):
+    x_train = xs["train"]
+    for column in np.flatnonzero(np.any([np.isnan(x).any(0) for x in xs.values()], 0)):
         if np.isnan(x_train[:, column]).all():
             raise VmflError(
                 f"{train.source}: column '{train.columns[column]}' has no value among the training rows to fill "
                 "its gaps with; add it to the task's ignore_columns"
             )
         median = np.nanmedian(x_train[:, column])
-        for x in (x_train, x_test):
+        for x in xs.values():
             x[np.isnan(x[:, column]), column] = median
 
 
@@ -202,6 +212,13 @@ def natural_order(names: Iterable[str]) -> list[str]:
         return sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
 
 
+def check_lengths(split: Split) -> None:
+    inputs = len(split.x) if split.x.ndim else 0
+    for what, values in (("label", split.y), ("client", split.owners)):
+        if values is not None and (count := len(values) if values.ndim and values.size else 0) != inputs:
+            raise VmflError(f"{split.source}: there are {inputs} inputs but {count} {what}s")
+
+
 def _check(split: Split, needs_owners: bool) -> None:
     """Without `needs_owners`, a sample whose owner is missing belongs to no client."""
     if not split.x.ndim or not split.x.size:
@@ -210,12 +227,9 @@ def _check(split: Split, needs_owners: bool) -> None:
         raise VmflError(f"{split.source}: the inputs must be numbers, not {split.x.dtype}; turn text into token ids")
     if split.owners is not None and split.owners.ndim != 1:
         raise VmflError(f"{split.source}: the clients must be one id a sample, not of shape {split.owners.shape}")
+    check_lengths(split)
     for what, values in (("label", split.y), ("client", split.owners)):
-        if values is None:
-            continue
-        if (count := len(values) if values.ndim and values.size else 0) != len(split.x):
-            raise VmflError(f"{split.source}: there are {len(split.x)} inputs but {count} {what}s")
-        if what == "client" and not needs_owners:
+        if values is None or (what == "client" and not needs_owners):
             continue
         if values.dtype.kind == "f":
             split.refuse(~np.isfinite(values), f"the {what} is missing or not finite")
@@ -225,22 +239,26 @@ def _check(split: Split, needs_owners: bool) -> None:
             raise VmflError(f"{split.source}: the {what}s must be numbers or text, not {values.dtype}")
 
 
-def _float32(split: Split, values: np.ndarray, what: str) -> np.ndarray:
+def _float32(split: Split, values: np.ndarray, what: str, first: int = 0) -> np.ndarray:
     with np.errstate(over="ignore"):
         values = values.astype(np.float32, copy=False)
-    split.refuse(~np.isfinite(values), f"{what} is missing, infinite or too large for float32")
+    split.refuse(~np.isfinite(values), f"{what} is missing, infinite or too large for float32", first)
     return values
 
 
 def _inputs(split: Split) -> np.ndarray:
-    x = split.x.astype(split.x.dtype.newbyteorder("="), copy=False)
-    if x.dtype == np.float16:
-        split.refuse(~np.isfinite(x), "an input value is missing or infinite")
-    elif x.dtype.kind == "f":
-        x = _float32(split, x, "an input value")
+    """They are checked a block at a time, and copied only if their type or their layout must change."""
+    x, dtype = channels_last(split.x), split.x.dtype.newbyteorder("=")
+    for rows in mapped.blocks(x) if dtype.kind == "f" else ():
+        _float32(split, x[rows], "an input value", rows.start)
+    if dtype.kind == "f" and dtype != np.float16:
+        dtype = np.dtype(np.float32)
+    if x.dtype != dtype or not x.flags.c_contiguous:
+        stored = x
+        x = mapped.rewritten(stored, lambda rows: stored[rows].astype(dtype, order="C"))
     if split.gaps is not None:  # they are filled once it is known which samples are for training
-        x = np.where(split.gaps, np.float32("nan"), x)
-    return np.ascontiguousarray(channels_last(x))
+        x = np.ascontiguousarray(np.where(split.gaps, np.float32("nan"), x))
+    return x
 
 
 def _targets(split: Split) -> np.ndarray:

@@ -14,7 +14,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from vmfl.data.cells import NUMBER, TEXT, column_key
+from vmfl.data.cells import NUMBER, TEXT
+from vmfl.data.columns import column_key
 from vmfl.data.delimited import read_delimited
 from vmfl.data.files import PARQUET_SUFFIXES, ParquetParts, parquet_parts
 from vmfl.data.frames import from_frame, read_parts

@@ -30,6 +30,7 @@ class Cache:
             task.client_column,
             task.ignore_columns,
             task.missing,
+            task.per_client,
             task.image_size,
             task.regression,
         )
@@ -46,6 +47,7 @@ class Cache:
                 missing=task.missing,
                 regression=task.regression,
                 image_size=task.image_size,
+                per_client=task.per_client,
             )
         return self._arrays[key]
 
