@@ -10,6 +10,7 @@ from zipfile import ZipFile
 
 import numpy as np
 import pytest
+from scipy.io import savemat
 
 from vmfl.data import downloads
 from vmfl.data.sources import load
@@ -126,3 +127,35 @@ def test_an_interruption_leaves_no_broken_cache(serve, tmp_path, monkeypatch, ca
         load("mnist")
     assert "Copy mnist.npz" in capsys.readouterr().err
     assert not list(tmp_path.glob("mnist*"))
+
+
+def test_cifar100_takes_the_fine_labels(serve):
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as archive:
+        for name in ("test", "train"):
+            member = tarfile.TarInfo(f"cifar-100-binary/{name}.bin")
+            member.size = 3074
+            archive.addfile(member, io.BytesIO(bytes([19, 99, *[10] * 1024, *[20] * 1024, *[30] * 1024])))
+    serve("cifar100", [buffer.getvalue()])
+    arrays = load("cifar100")
+    assert (arrays.classes, arrays.x_train[0, 0, 0].tolist()) == (("99",), [10, 20, 30])
+
+
+def test_svhn_calls_its_zero_ten(serve):
+    images = np.stack([IMAGES] * 3, -1)
+    savemat(buffer := io.BytesIO(), {"X": images.transpose(1, 2, 3, 0), "y": np.array([[10], [1], [2]], np.uint8)})
+    serve("svhn", [buffer.getvalue()] * 2)
+    arrays = load("svhn")
+    assert np.array_equal(arrays.x_train, images) and arrays.y_test.tolist() == [0, 1, 2]
+
+
+def test_emnist_is_upright_and_downloaded_once_for_all_its_parts(serve):
+    files = {}
+    for part in ("byclass-train", "byclass-test", "letters-train", "letters-test"):
+        files[f"gzip/emnist-{part}-images-idx3-ubyte.gz"] = idx(IMAGES.transpose(0, 2, 1))
+        files[f"gzip/emnist-{part}-labels-idx1-ubyte.gz"] = idx([1, 2, 26])
+    archive = zipped(files)
+    site = serve("emnist", [archive])
+    assert np.array_equal(load("emnist").x_train[..., 0], IMAGES) and load("emnist").classes == ("1", "2", "26")
+    serve("emnist-letters", [archive])
+    site.requests.clear()
+    assert load("emnist-letters").classes == ("0", "1", "25") and not site.requests

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from vmfl.data.partitions import ClientIndex, Dirichlet, Iid, Lda, PowerLaw, Replacement, Shards
+from vmfl.data.partitions import ClientIndex, Dirichlet, Iid, Labels, Lda, PowerLaw, Quantity, Replacement, Shards
 from vmfl.utils.errors import VmflError
 
 LABELS = np.arange(60_000) % 10
@@ -21,7 +21,14 @@ def top_share(index):
 @pytest.mark.parametrize("clients", [1, 7, 1000])
 @pytest.mark.parametrize(
     "partition",
-    [Iid(), Shards(), Lda(alpha=1e-9), Lda(alpha=1), *(Dirichlet(alpha=a, min_size=40) for a in (0.001, 0.1, 10_000))],
+    [
+        Iid(),
+        Shards(),
+        Quantity(min_size=40),
+        Lda(alpha=1e-9),
+        Lda(alpha=1),
+        *(Dirichlet(alpha=a, min_size=40) for a in (0.001, 0.1, 10_000)),
+    ],
     ids=repr,
 )
 def test_each_sample_is_used_once(partition, clients):
@@ -69,3 +76,25 @@ def test_replacement_feeds_more_clients_than_there_are_samples():
 def test_a_hold_out_is_the_end_of_each_clients_samples():
     kept, held = ClientIndex(np.arange(19), np.array([10, 0, 4, 5])).split(0.2)
     assert (kept.sizes.tolist(), held.sizes.tolist(), held.samples.tolist()) == ([8, 0, 4, 4], [2, 0, 0, 1], [8, 9, 18])
+
+
+def test_quantity_skews_the_sizes_as_a_dirichlet_does_and_not_the_labels():
+    index = divide(Quantity(alpha=2, min_size=0), 1000)
+    assert index.sizes.std() / index.sizes.mean() == pytest.approx(2**-0.5, rel=0.1)
+    assert top_share(divide(Quantity(min_size=1000), 10)) < 0.13
+
+
+@pytest.mark.parametrize(("k", "clients"), [(1, 10), (2, 7), (3, 100), (10, 3)])
+def test_k_labels_are_shared_equally_among_their_holders(k, clients):
+    index = divide(Labels(k=k), clients)
+    counts = index.label_counts(LABELS)
+    assert ((counts > 0).sum(1) == k).all() and all(counts[client, client % 10] for client in range(clients))
+    assert all(np.ptp(own[own > 0]) <= 1 and own.sum() == 6000 for own in counts.T if own.any())
+    assert len(set(index.samples.tolist())) == len(index.samples)
+
+
+def test_k_labels_that_the_data_cannot_give():
+    with pytest.raises(VmflError, match="k is 11, but the number of classes is 10"):
+        divide(Labels(k=11), 5)
+    with pytest.raises(VmflError, match="a class of 1 samples cannot feed its 2 clients"):
+        divide(Labels(k=1), 4, np.array([0] * 20 + [1]))

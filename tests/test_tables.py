@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from vmfl.data.devices import read_devices
 from vmfl.data.sources import load
-from vmfl.data.tables import read_devices
 from vmfl.utils.errors import VmflError
 
 DEVICES = "client,speed,dropout\n007,0.5,0.001\n7,1.125,0\nZoë,2,1\n"

@@ -52,7 +52,7 @@ class SpeedTable(Speeds):
     path: str
 
     def read(self) -> dict[str, np.ndarray]:
-        from vmfl.data.tables import read_devices
+        from vmfl.data.devices import read_devices
 
         return read_devices(self.path)
 
@@ -71,7 +71,38 @@ class SpeedTable(Speeds):
         return columns
 
 
-SPEEDS = named(LogNormal, Constant, SpeedTable)
+class FedScale(SpeedTable):
+    """A table of FedScale's device capacities: computation and communication. Time is then in seconds."""
+
+    name = "fedscale"
+
+    def read(self) -> dict[str, np.ndarray]:
+        from vmfl.data.devices import read_capacities
+
+        return read_capacities(self.path)
+
+    def draw(self, names: Sequence[str] | None, clients: int, random: np.random.Generator) -> dict[str, np.ndarray]:
+        columns = self.read()
+        devices = columns.pop("client", [""] * len(columns["speed"]))
+        rows = rows_for(self.path, list(devices), names, clients)
+        return {name: column[rows] for name, column in columns.items()}
+
+
+def rows_for(path: str, devices: Sequence[str], names: Sequence[str] | None, clients: int) -> list[int]:
+    """Each client's position among a table's devices: by name if they are all there, and else the first so many."""
+    rows = {name: row for row, name in enumerate(devices)}
+    wanted = names or [str(client) for client in range(clients)]
+    missing = [name for name in wanted if name not in rows]
+    if not missing:
+        return [rows[name] for name in wanted]
+    if any(name in rows and not name.isdecimal() for name in wanted):  # numbers may agree by chance
+        raise VmflError(f"{path}: no row for the data's client '{missing[0]}'")
+    if len(devices) < clients:
+        raise VmflError(f"{path}: has {len(devices):,} devices for {clients:,} clients")
+    return list(range(clients))
+
+
+SPEEDS = named(LogNormal, Constant, SpeedTable, FedScale)
 
 
 class Devices(Settings):
@@ -80,6 +111,7 @@ class Devices(Settings):
     bandwidth: float | None = Field(None, gt=0)  # bytes in a unit of simulated time; None makes transfers free
     availability: float = Field(1, ge=0, le=1)  # the chance that it can be selected in a round
     dropout: float = Field(0, ge=0, le=1)  # the chance that it leaves after being selected
+    trace: str | None = None  # a table of the times at which each client is online
 
 
 class Stragglers(Settings):

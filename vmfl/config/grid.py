@@ -79,7 +79,7 @@ def expand(settings: Mapping[str, Any], overrides: Overrides) -> list[Entry]:
                 config, unused = configure(overridden(settings, changes or {}), point | own), unused - own.keys()
             seeds = range(config.seed, config.seed + sweep.seeds) if isinstance(sweep.seeds, int) else sweep.seeds
             configs = [
-                validated(Config, {key: getattr(config, key) for key in Config.model_fields} | {"seed": seed})
+                validated(Config, {key: getattr(config, key) for key in config.model_fields_set} | {"seed": seed})
                 for seed in dict.fromkeys(seeds)
             ]
         except VmflError as error:

@@ -10,6 +10,7 @@ from vmfl.config.conflicts import refuse_overruled
 from vmfl.config.hints import hint
 from vmfl.config.schema import CHOICES, PATH_KEYS, Config, validated
 from vmfl.config.yaml_text import parse
+from vmfl.data.given import spelled_out
 from vmfl.data.known import is_known
 from vmfl.utils.choices import OBJECT
 from vmfl.utils.errors import UnknownName, VmflError, unknown
@@ -58,6 +59,8 @@ def _read(source: Source, parents: tuple[Path, ...]) -> dict[str, Any]:
 
 def _anchored(key: str, value: Any, folder: Path) -> Any:
     """`value` with the paths in it made absolute."""
+    if key.rpartition(".")[2].lower() == "partition":
+        value = spelled_out(value)
     is_path = key.rpartition(".")[2].lower() in PATH_KEYS
     if isinstance(value, Mapping) and not (is_path and not any(isinstance(v, str) for v in value.values())):
         return {name: _anchored(str(name), item, folder) for name, item in value.items()}

@@ -12,24 +12,26 @@ from pydantic import BaseModel, Field, ValidationError, field_validator, model_v
 from vmfl.aggregation.server import SERVER_RULES, FedAvg, ServerRule
 from vmfl.config.devices import SPEEDS, Devices, LogNormal, Speeds, Stragglers
 from vmfl.data.augment import Augment
+from vmfl.data.given import Indices
 from vmfl.data.partitions import PARTITIONS, Dirichlet, Partition, Replacement
 from vmfl.engine.fast import ACCELERATIONS
 from vmfl.models import MODELS
 from vmfl.policies import POLICIES, MultiFedAvg
 from vmfl.policies.protocol import Policy
-from vmfl.utils.choices import OBJECT, Choice, Settings, choose, is_reference, placeholder
+from vmfl.utils.choices import OBJECT, Choice, Settings, choose, is_reference, named, placeholder
 from vmfl.utils.errors import UnknownName, VmflError, unknown
 
 MOST_CLIENTS = 10_000_000
 MOST_ROUNDS = 1_000_000
 MOST_RUNS = 10_000
-PATH_KEYS = ("data", "test_data", "init", "path")
+PATH_KEYS = ("data", "test_data", "init", "path", "trace")
 SEEDED_HASH = "partition or speeds"  # among the hashes that guard a resume
-LOSS_NAMES = ("cross_entropy", "mse", "l1")
+LOSS_NAMES = ("cross_entropy", "multi_label", "mse", "l1")
+SCORE_NAMES = ("auc", "f1")  # the built-in metrics, which the loss multi_label has by default
 CHOICES: dict[str, tuple[str, type[Choice], dict[str, Any]]] = {
     "policy": ("policy", Policy, POLICIES),
     "speeds": ("kind of speeds", Speeds, SPEEDS),
-    "partition": ("partition", Partition, PARTITIONS),
+    "partition": ("partition", Partition, PARTITIONS | named(Indices)),
     "server": ("server rule", ServerRule, SERVER_RULES),
 }
 T = TypeVar("T", bound=BaseModel)
@@ -117,7 +119,7 @@ class Task(Settings):
     def regression(self) -> bool | None:
         """None if only the data can tell."""
         if self.loss in LOSS_NAMES:
-            return self.loss != "cross_entropy"
+            return self.loss in ("mse", "l1")
         return None if self.targets is None else self.targets == "values"
 
     @field_validator("model", "loss")
@@ -142,6 +144,9 @@ class Task(Settings):
     def _own_names(cls, metrics: dict[str, Any]) -> dict[str, Any]:
         if taken := metrics.keys() & {"loss", "train_loss", "slots", "client_mean", "client_std", "client_worst"}:
             raise VmflError(f"'{min(taken)}' is one of vmfl's own columns: name the metric otherwise")
+        for name in metrics.values():
+            if isinstance(name, str) and not is_reference(name) and name not in SCORE_NAMES:
+                raise unknown("metric", name, SCORE_NAMES)
         return metrics
 
 

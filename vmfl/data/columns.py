@@ -9,7 +9,8 @@ from typing import NamedTuple
 from vmfl.data.splits import listed
 from vmfl.utils.errors import VmflError
 
-LABEL_NAMES = ("label", "labels", "y", "target", "fine_label")  # the first that is there is the label, unless the task names one
+# The first that is there is the label, unless the task names one.
+LABEL_NAMES = ("label", "labels", "y", "target", "fine_label")
 
 
 def column_key(name: object) -> str:

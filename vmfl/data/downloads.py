@@ -55,7 +55,7 @@ def _emnist(part: str, path: Path) -> list[np.ndarray]:
 
 
 def _cifar(train: list[str], test: list[str], labels: int, path: Path) -> list[np.ndarray]:
-    """The binary edition, since the Python one is pickled. A record is its labels, the finest last, and three planes."""
+    """The binary edition, since the Python one is pickled. A record is its labels, finest last, and three planes."""
     with tarfile.open(path) as archive:
         batches = {Path(member.name).stem: file.read() for member in archive if (file := archive.extractfile(member))}
     arrays = []

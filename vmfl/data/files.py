@@ -75,6 +75,8 @@ def kind(path: Path) -> str:
 
 
 def read_json(path: Path) -> Any:
+    if path.suffix.lower() in (".pkl", ".pickle", ".pt"):
+        raise VmflError(f"{path}: is a pickle, which could run code and is never loaded; save its content as JSON")
     try:
         return json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
     except (OSError, ValueError, RecursionError) as error:

@@ -136,7 +136,9 @@ def read_folder(root: Path, size: ImageSize) -> list[Pictures]:
     return splits
 
 
-def read_clients(source: str, paths: Sequence[Path], labels: np.ndarray, owners: np.ndarray, size: ImageSize) -> Pictures:
+def read_clients(
+    source: str, paths: Sequence[Path], labels: np.ndarray, owners: np.ndarray, size: ImageSize
+) -> Pictures:
     """From image files, each with its label and its client."""
     pictures = Pictures(source, size, len(paths), labels, owners, by_client=True)
     pictures.add_files(paths)

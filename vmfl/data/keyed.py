@@ -22,7 +22,7 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
 
 def map_npy(paths: Sequence[Path]) -> dict[str, np.ndarray]:
     """Each file's array under the file's name. They stay on disk, and cannot be written to."""
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for path in paths:
         with _reading(path):
             arrays[path.stem] = np.lib.format.open_memmap(path, "r")

@@ -52,10 +52,12 @@ def _users(path: Path) -> Iterator[tuple[str, Split]]:
     if not isinstance(content, dict) or not isinstance(content.get("user_data"), dict):
         found = listed(content) if isinstance(content, dict) else f"a {type(content).__name__}"
         raise VmflError(f"{path}: needs LEAF's key user_data, with each user's x and y, but holds {found or 'nothing'}")
-    users, counts = (content.get(key) if isinstance(content.get(key), list) else [] for key in ("users", "num_samples"))
-    if absent := [user for user in map(str, users or ()) if user not in content["user_data"]]:
+    users, counts = content.get("users", []), content.get("num_samples", [])
+    if not (isinstance(users, list) and isinstance(counts, list)):
+        raise VmflError(f"{path}: users and num_samples must be lists")
+    if absent := [user for user in map(str, users) if user not in content["user_data"]]:
         raise VmflError(f"{path}: users lists {listed(absent)}, which user_data lacks")
-    expected, miscounted = dict(zip(map(str, users or ()), counts or (), strict=False)), []
+    expected, miscounted = dict(zip(map(str, users), counts, strict=False)), []
     for user, samples in content["user_data"].items():
         source = f"{path}, user {user}"
         if lacking := [key for key in "xy" if not (isinstance(samples, dict) and isinstance(samples.get(key), list))]:

@@ -170,8 +170,48 @@ class PowerLaw(Partition):
         return ClientIndex.of(owners, clients, random)
 
 
+class Quantity(Partition):
+    """The shuffled data in amounts drawn from a Dirichlet, so clients differ only in size (NIID-Bench's)."""
+
+    name = "quantity"
+    alpha: float = Field(0.5, gt=0)
+    min_size: int = Field(1, ge=0)  # each client gets so many, and a share of the rest
+
+    def divide(self, labels: np.ndarray, owners: np.ndarray | None, clients: int, random: Random) -> ClientIndex:
+        self._require(self.min_size, labels, clients)
+        shares = _dirichlet(self.alpha, (1, clients), random)[0]
+        sizes = self.min_size + _apportion(len(labels) - self.min_size * clients, shares, random)
+        return ClientIndex(random.permutation(len(labels)), sizes)
+
+
+class Labels(Partition):
+    """Each client has k classes, and each class is shared equally among those that have it (NIID-Bench's)."""
+
+    name = "labels"
+    k: int = Field(2, ge=1)
+
+    def divide(self, labels: np.ndarray, owners: np.ndarray | None, clients: int, random: Random) -> ClientIndex:
+        members, owners = _classes(labels, random), np.full(len(labels), -1)
+        if self.k > len(members):
+            raise VmflError(f"partition labels: k is {self.k}, but the number of classes is {len(members)}")
+        self._require(self.k, labels, clients)
+        # Client i has class i, counting round, and others at distinct random steps from it.
+        steps = np.array([[0, *1 + random.choice(len(members) - 1, self.k - 1, False)] for _ in range(clients)])
+        held = (np.arange(clients)[:, None] + steps) % len(members)
+        for label, own in enumerate(members):
+            holders = random.permutation(np.flatnonzero((held == label).any(1)))
+            if len(holders) > len(own):
+                raise VmflError(
+                    f"partition labels: a class of {len(own):,} samples cannot feed its {len(holders):,} clients; "
+                    "lower k or clients"
+                )
+            if len(holders):
+                owners[own] = np.repeat(holders, _equal_parts(len(own), len(holders)))
+        return ClientIndex.of(owners, clients, random)
+
+
 class Natural(Partition):
-    """The data's own clients: `client_train` in an .npz, or a table's client column."""
+    """The data's own clients: its users or files, `client_train` in an .npz, or a client column."""
 
     name = "natural"
 
@@ -203,7 +243,7 @@ class Replacement(Partition):
         return index
 
 
-PARTITIONS = named(Iid, Dirichlet, Lda, Shards, PowerLaw, Natural, Replacement)
+PARTITIONS = named(Iid, Dirichlet, Lda, Shards, PowerLaw, Quantity, Labels, Natural, Replacement)
 
 
 def _classes(labels: np.ndarray, random: Random) -> list[np.ndarray]:

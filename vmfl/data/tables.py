@@ -1,11 +1,10 @@
-"""The one reader of tables, as people and spreadsheets save them, and the table of devices."""
+"""The one reader of tables, as people and spreadsheets save them."""
 
 import os
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -20,7 +19,7 @@ from vmfl.data.delimited import read_delimited
 from vmfl.data.files import PARQUET_SUFFIXES, ParquetParts, parquet_parts
 from vmfl.data.frames import from_frame, read_parts
 from vmfl.data.splits import listed
-from vmfl.utils.errors import VmflError, brief, unknown
+from vmfl.utils.errors import VmflError, brief
 
 TableSource: TypeAlias = str | os.PathLike[str] | pd.DataFrame | ParquetParts
 
@@ -157,23 +156,6 @@ def read_table(source: TableSource, required: Sequence[str], called: str, ignore
     if frame.empty:
         raise VmflError(f"{called}: has no rows below its header")
     return Table(called, frame, delimiter, objects)
-
-
-def read_devices(path: TableSource) -> dict[str, np.ndarray]:
-    """A row a client: `speed`, and whichever of `client`, `bandwidth`, `availability` and `dropout` are there."""
-    table = read_table(path, ["speed"], "the devices")
-    columns = {}
-    for name in table.frame:
-        if name == "client":
-            columns[name] = table.text(name).to_numpy(object).astype(str)
-            table.refuse_repeats({name: columns[name]})
-        elif name in ("speed", "bandwidth"):
-            columns[name] = table.numbers(name, lambda values: values > 0, "above 0")
-        elif name in ("availability", "dropout"):
-            columns[name] = table.numbers(name, lambda values: (values >= 0) & (values <= 1), "from 0 to 1")
-        elif near := get_close_matches(name, {"bandwidth", "availability", "dropout"} - set(table.frame), 1, 0.8):
-            raise VmflError(f"{table.source}: {unknown('column', name, near)}")
-    return columns
 
 
 def _floats(cells: pd.Series) -> np.ndarray:

@@ -83,6 +83,21 @@ def cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
     return _over_labels(values, targets)
 
 
+def multi_label(outputs: Tensor, targets: Tensor) -> Tensor:
+    """The binary cross-entropy of each label's logit, averaged over a sample's labels."""
+    outputs = outputs.reshape(len(outputs), -1)
+    marks = as_indicators(targets, outputs)
+    values = F.binary_cross_entropy_with_logits(outputs, marks.clamp_min(0).to(outputs.dtype), reduction="none")
+    return _over_labels(values, marks)
+
+
+def as_indicators(targets: Tensor, outputs: Tensor) -> Tensor:
+    """For each output: 1 if the sample has that label, 0 if not, and a negative number if that is unknown."""
+    if targets.numel() == outputs.numel():
+        return targets.reshape(outputs.shape)
+    return (targets[..., None] == torch.arange(outputs.shape[-1], device=targets.device)).long()  # from class indices
+
+
 def classes_second(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
     """For outputs [batch, classes, ...], as PyTorch's own losses take them."""
     return lambda outputs, targets: function(outputs.movedim(1, -1), targets)
@@ -106,7 +121,7 @@ def _on_matching_targets(function: Metric, outputs: Tensor, targets: Tensor) -> 
     if not pairs_up(outputs, targets):
         if not is_among(function, BINARY) or targets.is_floating_point() or outputs.shape[:-1] != targets.shape:
             raise VmflError("it needs one output for each target; if the labels are numbers, set `targets: values`")
-        targets = targets[..., None] == torch.arange(outputs.shape[-1], device=targets.device)  # an output a class
+        targets = as_indicators(targets, outputs)  # an output a class
     return function(outputs, targets.reshape(outputs.shape).to(outputs.dtype))
 
 
@@ -139,6 +154,7 @@ def _elementwise(function: Callable[..., Tensor]) -> Loss:
 
 LOSSES = {
     "cross_entropy": Loss(cross_entropy, True),
+    "multi_label": Loss(multi_label, True),
     "mse": _elementwise(F.mse_loss),
     "l1": _elementwise(F.l1_loss),
 }

@@ -151,6 +151,8 @@ class Experiment:
         for name, task in config.tasks.items():
             arrays, partition = self.cache.arrays(task), config.rules[name].partition
             kind = f"{len(arrays.classes)} classes" if arrays.classes else "regression"
+            if task.loss == "multi_label" and arrays.y_train.ndim == 2:
+                kind = f"{arrays.y_train.shape[1]} labels"
             how = (
                 "drawn with replacement"
                 if partition.described()["name"] == "replacement"

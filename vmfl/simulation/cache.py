@@ -8,6 +8,8 @@ import numpy as np
 from vmfl.config.schema import Task
 from vmfl.data import sources
 from vmfl.data.arrays import Arrays
+from vmfl.data.columns import Columns
+from vmfl.data.given import Given, Samples
 from vmfl.engine.factory import ModuleFactory
 
 
@@ -20,6 +22,7 @@ class Cache:
     def __init__(self) -> None:
         self._arrays: dict[tuple, Arrays] = {}
         self._hashes: dict[int, str] = {}
+        self._assigned: dict[tuple, Samples] = {}
         self.factories: dict[str, tuple[tuple, ModuleFactory]] = {}  # the one built last for each task
 
     @staticmethod
@@ -50,6 +53,13 @@ class Cache:
                 per_client=task.per_client,
             )
         return self._arrays[key]
+
+    def assigned(self, task: Task, partition: Given) -> Samples:
+        """Each client's samples under a partition that was made elsewhere."""
+        key = self.key(task), identity(*(value for name, value in partition if name != "seed"))
+        if key not in self._assigned:
+            self._assigned[key] = partition.assign(self.arrays(task), Columns(task.label_column, task.client_column))
+        return self._assigned[key]
 
     def hash(self, task: Task) -> str:
         arrays = self.arrays(task)

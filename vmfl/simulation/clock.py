@@ -26,7 +26,7 @@ class Fleet(NamedTuple):
 
     @classmethod
     def of(cls, columns: dict[str, np.ndarray], devices: Devices) -> "Fleet":
-        defaults = dict(devices) | {"bandwidth": devices.bandwidth or np.inf}
+        defaults = devices.model_dump(exclude={"trace"}) | {"bandwidth": devices.bandwidth or np.inf}
         shape = columns["speed"].shape
         return cls(**{k: np.broadcast_to(np.asarray(v, float), shape) for k, v in (defaults | columns).items()})
 

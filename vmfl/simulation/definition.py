@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from vmfl import models
 from vmfl.config.schema import Config, Normalize, Task
+from vmfl.data import mapped
 from vmfl.data.arrays import Arrays
 from vmfl.data.feed import Feed, channels_first
 from vmfl.engine import losses
@@ -26,6 +27,7 @@ from vmfl.engine.python_state import faithful_copy
 from vmfl.simulation import labels
 from vmfl.simulation.cache import Cache, digest, identity
 from vmfl.simulation.initial_weights import load_weights, saved_classes
+from vmfl.simulation.label_scores import SCORES
 from vmfl.simulation.own_functions import function_hash, own_function, own_metric, try_out
 from vmfl.utils import keys
 from vmfl.utils.choices import is_reference, source_hash
@@ -47,6 +49,8 @@ class TaskDefinition:
             raise VmflError(
                 "augment would move the images but not their targets, which are images too: use only jitter"
             )
+        if task.loss == "multi_label" and arrays.y_train.ndim > 1 and not labels.are_indicators(arrays):
+            raise VmflError("the loss multi_label needs a row of 0 and 1 for each sample, with an entry for each label")
         self.sample = self._sample()
         ids = labels.label_ids(arrays) if task.keep_ids else []
         self._num_classes = self._outputs_to_build(ids)
@@ -65,6 +69,10 @@ class TaskDefinition:
         task, classes, (x, y) = self.settings, self.arrays.classes, self.sample
         if not classes:
             return y[0].numel()
+        if task.loss == "multi_label" and y.dim() == 2:
+            return y.shape[1]
+        if task.model in models.SEQUENCE_MODELS:  # it has one vocabulary for its inputs and its outputs
+            return max(len(classes), max(ids, default=0) + 1, _vocabulary(self.arrays))
         if len(classes) <= 2 and self._loss_is_among(losses.BINARY):
             return y.shape[1] if y.dim() == 2 else 1
         if ids and task.init is not None:  # the weights may know classes that this data lacks
@@ -100,7 +108,7 @@ class TaskDefinition:
                 load_weights(module, task.init)
 
         if self.cache.factories.get(self.name, (None,))[0] != key:
-            build = partial(models.build, task.model, tuple(x.shape[1:]), self._num_classes)
+            build = partial(models.build, task.model, tuple(x.shape[1:]), self._num_classes, self.sample[1].dim() > 1)
             seed = keys.derive(config.seed, "init", self.name)
             self.cache.factories[self.name] = key, ModuleFactory(build, seed, x, initialize)
         return self.cache.factories[self.name][1]
@@ -141,16 +149,23 @@ class TaskDefinition:
         metrics: dict[str, Metric] = {"loss": loss}
         if self._scores_classes(-1) or self._scores_classes(1):
             metrics["accuracy"] = accuracy if self._scores_classes(-1) else classes_second(accuracy)
+        elif self.settings.loss == "multi_label" and one_each and self._has_two_classes():
+            metrics["accuracy"] = accuracy
         elif loss.builtin and (classes or not one_each):
             found = f"shape {tuple(outputs.shape)}" if isinstance(outputs, Tensor) else f"a {type(outputs).__name__}"
             wanted = (*y.shape, len(classes)) if classes else tuple(y.shape)
+            other = "a loss of your own"
+            if self.settings.loss == "multi_label" and y.dim() == 2:
+                wanted = tuple(y.shape)
+            elif labels.are_indicators(self.arrays):
+                other = "`loss: multi_label`, if a sample may have several labels"
             raise VmflError(
                 f"the model does not fit the data: {_TRIED} samples give {found}, and the labels need {wanted} "
-                "or a loss of your own"
+                f"or {other}"
             )
         elif one_each and self._has_two_classes():
             metrics["accuracy"] = partial(accuracy, threshold=threshold(self.loss(CPU).function, outputs, y))
-        return metrics | {name: own_metric(metric) for name, metric in self.settings.metrics.items()}
+        return metrics | {name: _metric(given) for name, given in self.settings.metrics.items()}
 
     def _has_two_classes(self) -> bool:
         """Under a binary loss, the values 0.0 and 1.0 count as classes too."""
@@ -185,6 +200,7 @@ class TaskDefinition:
             self.factory(self.config).refuse_a_loss_tied_to_the_given_module(
                 own_function(self.settings.loss), self.sample[1]
             )
+        self._check_built_in_scores()
         for name, metric in self.metrics(CPU).items():
             values, samples = self._trial(name, metric)
             if values.dim() and values.numel() % samples:
@@ -196,6 +212,14 @@ class TaskDefinition:
         for name in self.config.rules[self.name].local.weight_decay_on or ():
             if name not in trained:
                 raise unknown("parameter in weight_decay_on", name, trained)
+
+    def _check_built_in_scores(self) -> None:
+        names = [given for given in self.settings.metrics.values() if isinstance(given, str) and given in SCORES]
+        if not names or (self.arrays.y_train.ndim == 1 and self._scores_classes(-1)):
+            return
+        one_each = isinstance(self._tried, Tensor) and losses.pairs_up(self._tried, self.sample[1])
+        if "accuracy" not in self.metrics(CPU) or not one_each or self._loss_is_among(losses.ON_PROBABILITIES):
+            raise VmflError(f"{names[0]} needs a logit for each class, and a class or a row of 0 and 1 for each sample")
 
     @cached_property
     def hashes(self) -> dict[str, str]:
@@ -226,17 +250,34 @@ class TaskDefinition:
         return function_hash(own_function(given), lambda function: self._trial(name, own_metric(function)))
 
 
+def _metric(given: Any) -> Metric:
+    return own_metric(SCORES.get(given, given) if isinstance(given, str) else given)
+
+
+def _vocabulary(arrays: Arrays) -> int:
+    """How many token ids the inputs need."""
+    splits = [x for x in (arrays.x_train, arrays.x_test, arrays.x_val) if x is not None]
+    if arrays.x_train.ndim != 2 or arrays.x_train.dtype.kind not in "iu" or min(x.min() for x in splits) < 0:
+        raise VmflError("this model needs text, or a row of token ids from 0 for each sample")
+    return max(int(x.max()) for x in splits) + 1
+
+
 def _normalization(task: Task, arrays: Arrays) -> tuple[list[float], list[float]] | None:
     """A mean and a deviation for each channel or column."""
     x = arrays.x_train
     if task.normalize is False or (task.normalize is None and not (arrays.is_image or arrays.columns)):
-        needs_floats = task.model in models.MODELS and x.dtype != np.float32 and not arrays.is_image
+        takes_floats = task.model in models.MODELS and task.model not in models.SEQUENCE_MODELS
+        needs_floats = takes_floats and x.dtype != np.float32 and not arrays.is_image
         return ([0.0], [1.0]) if needs_floats else None  # which changes only the type
     if isinstance(task.normalize, Normalize):
         if not {len(task.normalize.mean), len(task.normalize.std)} <= {1, x.shape[-1]}:
             raise VmflError(f"normalize needs 1 or {x.shape[-1]} values for mean and for std")
         return list(task.normalize.mean), list(task.normalize.std)
-    values = x[:: max(1, len(x) // 1000)] / np.float32(255) if arrays.is_image else x
-    values = values.reshape(-1, x.shape[-1]).T.astype(float)
-    std = values.std(1)
-    return values.mean(1).tolist(), np.where(std > 0, std, 1).tolist()
+    values = x[:: max(1, len(x) // 1000)] if arrays.is_image else x
+    if mapped.is_mapped(x):
+        mean, std = (one / (255 if arrays.is_image else 1) for one in mapped.mean_and_std(values))
+    else:
+        values = values / np.float32(255) if arrays.is_image else values
+        values = values.reshape(-1, x.shape[-1]).T.astype(float)
+        mean, std = values.mean(1), values.std(1)
+    return mean.tolist(), np.where(std > 0, std, 1).tolist()

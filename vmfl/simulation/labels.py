@@ -1,4 +1,4 @@
-"""Whole-number labels that are the ids of a model's outputs, and so must not be renumbered."""
+"""Labels that stand for a model's outputs as they are: ids, which must not be renumbered, and rows of 0 and 1."""
 
 from dataclasses import replace
 from typing import Any
@@ -14,6 +14,11 @@ def label_ids(arrays: Arrays) -> list[int]:
     names = arrays.classes or ()
     ids = [int(name) for name in names if name.isdecimal()]
     return ids if len(set(ids)) == len(names) else []
+
+
+def are_indicators(arrays: Arrays) -> bool:
+    """Whether a sample's target is a row with a 0 or a 1 for each label."""
+    return arrays.y_train.ndim == 2 and arrays.classes == ("0", "1")
 
 
 def output_width(outputs: Any, samples: int) -> int:

@@ -137,7 +137,7 @@ def observe(played: Played) -> Played:
         counts=tools.put(state.counts, cohort, cohort.of(state.counts) + 1),
         losses=tools.put(state.losses, cohort, loss, ~loss.isnan()),
         round=state.round + 1,
-        sim_time=state.sim_time + timeline.elapsed,
+        sim_time=run.availability().start + timeline.elapsed,
         diverged_updates=state.diverged_updates + int((returned.status == Status.diverged).sum()),
     )
     return played._replace(state=state)

@@ -18,7 +18,7 @@ from vmfl.policies import checks
 from vmfl.policies.protocol import View
 from vmfl.simulation import clock
 from vmfl.simulation.cache import digest
-from vmfl.simulation.population import draw_population, partition_labels
+from vmfl.simulation.population import Availability, draw_population, partition_labels
 from vmfl.simulation.task import SharedTask, about
 from vmfl.utils import keys
 from vmfl.utils.choices import source_hash
@@ -74,7 +74,6 @@ class Run:
         self.batch_sizes, self.epochs, self.steps = np.array(
             [(rules.local.batch_size, rules.local.epochs, rules.local.steps or 0) for rules in self.rules]
         ).T
-        self._always_there = bool((self.fleet.availability == 1).all())
         self._view = self._first_view(config.clients)
         self.state = self._first_state()
         self.state = replace(self.state, policy=checks.state(self.policy.init(self.view()), "policy"))
@@ -87,11 +86,14 @@ class Run:
         """The local learning rate of the round after the state's."""
         return self.rules[task].local.lr * self.rules[task].local.lr_decay ** self.state.round
 
+    def availability(self) -> Availability:
+        """Of the round after the state's."""
+        return self.population.availability(self.key("available"), self.state.sim_time)
+
     def view(self, state: State | None = None) -> View:
         """What the policy sees in the round after the run's state. `state` is that, with newer measurements."""
         state, eligible = state or self.state, self._view.eligible
-        if not self._always_there:
-            there = keys.uniform(self.key("available"), np.arange(len(eligible))) < self.fleet.availability
+        if (there := self.availability().clients) is not None:
             eligible = eligible & upload(there, self.device)[:, None]
         return self._view._replace(
             round=state.round + 1, eligible=eligible, counts=state.counts, losses=state.losses, errors=state.errors
@@ -103,9 +105,7 @@ class Run:
             f"{name}/server": rules.server for name, rules in self.config.rules.items()
         }
         hashes = {name: source_hash(choice._reference) for name, choice in choices.items() if choice._reference}
-        hashes[SEEDED_HASH] = digest(
-            self.fleet.speed.astype(np.float32), *self.fleet[1:], *(one.samples for one in self.population.training)
-        )
+        hashes[SEEDED_HASH] = self.population.hash()
         return {name: value for task in self.tasks for name, value in task.definition.hashes.items()} | hashes
 
     def file_hashes(self) -> dict[str, str]:
