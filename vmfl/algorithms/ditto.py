@@ -24,7 +24,7 @@ class Ditto(_WithLambda):
     name = "ditto"
     epochs: int | None = Field(1, ge=1, le=100_000)  # for the own model; None is the run's local work
 
-    def phases(self, module: nn.Module) -> Sequence[Phase]:
+    def phases(self, module: nn.Module, local: Any) -> Sequence[Phase]:
         return [Phase("own", "own", epochs=self.epochs, pull=getattr(self, "lambda")), Phase()]
 
     def step_key(self) -> Hashable:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
@@ -24,7 +24,7 @@ class FedDyn(Algorithm):
     def equal_weights(self) -> bool:
         return True
 
-    def phases(self, module: nn.Module) -> Sequence[Phase]:
+    def phases(self, module: nn.Module, local: Any) -> Sequence[Phase]:
         return [Phase(pull=self.alpha)]
 
     def step_key(self) -> Hashable:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
@@ -19,7 +19,7 @@ class FineTune(Algorithm):
     name = "finetune"
     epochs: int = Field(1, ge=0, le=100_000)
 
-    def phases(self, module: nn.Module) -> Sequence[Phase]:
+    def phases(self, module: nn.Module, local: Any) -> Sequence[Phase]:
         return [Phase(), Phase("tuning", "copy", epochs=self.epochs)]
 
     def step_key(self) -> Hashable:

@@ -29,7 +29,7 @@ class Phase(NamedTuple):
     model: Literal["shared", "own", "copy"] = "shared"
     only: Collection[str] | None = None  # the parameters to train; None is all
     epochs: int | None = None  # None is the run's local work
-    pull: float = 0  # adds pull x (parameters - anchor) to the gradient
+    pull: float = 0  # adds pull x (parameters - anchor) to the gradient, on top of `local.prox_mu`
 
 
 class Client(NamedTuple):
@@ -114,7 +114,7 @@ class Algorithm(Choice):
         """The names of the layers, parameters or buffers that never leave the client."""
         return ()
 
-    def phases(self, module: nn.Module) -> Sequence[Phase]:
+    def phases(self, module: nn.Module, local: Any) -> Sequence[Phase]:
         return [Phase()]
 
     def layer(self, module: nn.Module) -> str | None:

@@ -94,13 +94,6 @@ class Evaluator:
 
         plain_models = [] if predictor else [self._plain(self.trainer.evaluation_loop(run.module), run) for run in runs]
 
-        def measure(outputs: Any, y: Tensor) -> dict[str, Tensor]:
-            given, found = (as_expected(outputs), y), {}
-            for name, metric in metrics.items():
-                value = torch.as_tensor(metric(*(_copied(given) if custom else given))).float().to(feed.device)
-                found[name] = sample_means(value, len(y)) if value.dim() else value
-            return found
-
         def through(models: Sequence[Callable[[Tensor], Any]], first: int, last: int) -> Iterator[Any]:
             x = inputs(first, last)
             for model in models:
@@ -114,7 +107,9 @@ class Evaluator:
             y = targets[edges[0] : edges[-1]]
             outputs = map(_joined, zip(*([*through(models, *batch)] for batch in pairwise(edges)), strict=True))
             return [
-                output if whole else measure(output, y.repeat_interleave(len(stack), 0) if stack[1:] else y)
+                output
+                if whole
+                else measured(metrics, output, y.repeat_interleave(len(stack), 0) if stack[1:] else y, custom)
                 for output, stack in zip(outputs, stacks, strict=True)
             ]
 
@@ -129,7 +124,7 @@ class Evaluator:
             if whole:
                 with private_generators(feed.device):
                     seed_generators(0, feed.device)
-                    joined = measure(joined, targets)
+                    joined = measured(metrics, joined, targets, custom)
             by_run = [value.view(len(samples), -1).T if stack[1:] else [value] for value in joined.values()]
             results += [dict(zip(joined, values, strict=True)) for values in zip(*by_run, strict=True)]
         if apart:
@@ -163,20 +158,16 @@ class Evaluator:
         plain = self.trainer.reference(stack[-1].module)
         with private_generators(x.device), without_tf32(x.device):
             seed_generators(0, x.device)
-            expected = tensors_within(self._plain(plain, stack[-1])(x.clone()))
+            expected = self._plain(plain, stack[-1])(x.clone())
             try:
                 seed_generators(0, x.device)
                 outputs = self._bound(predictor, stack)(x.clone())
-                found = tensors_within(outputs[len(stack) - 1 :: len(stack)] if stack[1:] else outputs)
-                for one, other in zip(found, expected, strict=True):
-                    gap, size = (one.double() - other.double()).norm(), other.double().norm()
-                    if size.isfinite() and not gap <= _TOLERANCE[predictor.forward.bf16] * size:
-                        return f"its outputs differed from the plain module's by {gap / size:.1%}"
+                found = outputs[len(stack) - 1 :: len(stack)] if stack[1:] else outputs
+                return mismatch(found, expected, predictor.forward.bf16)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # the plain module has just taken the same batch
                 return brief(error)
-        return None
 
     def _bound(self, predictor: Predictor, stack: Sequence[Scored]) -> Callable[[Tensor], Any]:
         """From a batch to its outputs. Those of several runs are [samples x runs, ...]."""
@@ -208,6 +199,24 @@ class Evaluator:
                 outputs = [[*leaves(model(part.clone()))] for part in (x[:2], x[2:], x)]
             self._joins = len(set(map(len, outputs))) == 1 and all(map(joins, *outputs))
         return self._joins
+
+
+def measured(metrics: Mapping[str, Metric], outputs: Any, y: Tensor, custom: bool) -> dict[str, Tensor]:
+    """Each metric's value on each sample. A `custom` one may give one number."""
+    given, found = (as_expected(outputs), y), {}
+    for name, metric in metrics.items():
+        value = torch.as_tensor(metric(*(_copied(given) if custom else given))).float().to(y.device)
+        found[name] = sample_means(value, len(y)) if value.dim() else value
+    return found
+
+
+def mismatch(found: Any, expected: Any, bf16: bool) -> str | None:
+    """How some outputs differ from those of the plain module, if by more than rounding."""
+    for one, other in zip(tensors_within(found), tensors_within(expected), strict=True):
+        gap, size = (one.double() - other.double()).norm(), other.double().norm()
+        if size.isfinite() and not gap <= _TOLERANCE[bf16] * size:
+            return f"its outputs differed from the plain module's by {gap / size:.1%}"
+    return None
 
 
 def _copied(tensors: Any) -> Any:

@@ -48,6 +48,13 @@ class Model:
         self._lost_in_float64 = {name: tensor - tensor.double().long() for name, tensor in huge.items()}
         self._threads = threading.local()
 
+    @property
+    def aliases(self) -> dict[str, str]:
+        """From each key of a state dict that holds a moving tensor to that tensor's name. A tied one has several."""
+        tensors, own = self.factory.original.state_dict(keep_vars=True), _moving_tensors(self.factory.original)
+        names = {id(tensor): name for part in own for name, tensor in part.items()}
+        return {key: names[id(tensor)] for key, tensor in tensors.items() if id(tensor) in names}
+
     def weights_of(self, module: nn.Module) -> Weights:
         """The weights of any instance of the model."""
         tensors = named_tensors(module)
@@ -123,6 +130,11 @@ def load_tensors(module: nn.Module, tensors: Tensors) -> None:
         if own[name].shape != tensor.shape:
             raise VmflError(f"'{name}' changes its shape, so it cannot be averaged: make it a plain attribute")
         own[name].copy_(tensor)
+
+
+def layers_with_statistics(module: nn.Module) -> dict[str, nn.Module]:
+    """Such as BatchNorm. They are known by their buffers, so that scripted layers and InstanceNorm count too."""
+    return {name: one for name, one in module.named_modules() if isinstance(getattr(one, "running_var", None), Tensor)}
 
 
 def fixed_tensors(module: nn.Module) -> dict[str, Tensor]:

@@ -2,9 +2,12 @@
 
 from vmfl.config.schema import Config
 from vmfl.data.partitions import Replacement
+from vmfl.simulation.method import Method
+from vmfl.simulation.refusals import ROW_COPIES
+from vmfl.simulation.run import clients_that_train
 from vmfl.utils.memory import available, gibibytes, require
 
-__all__ = ["available", "client_bytes", "gibibytes", "model_bytes", "require", "schedule_bytes"]
+__all__ = ["available", "client_bytes", "gibibytes", "method_bytes", "model_bytes", "require", "schedule_bytes"]
 
 _PAIR_BYTES = 320  # for a client and a task: the view, the state, a policy's state and their temporaries
 _MODEL_COPIES = 8  # for each run: the weights, the server's state, the sums and their temporaries
@@ -20,6 +23,17 @@ def client_bytes(config: Config) -> int:
 
 def model_bytes(size: int) -> int:
     return _MODEL_COPIES * size
+
+
+def method_bytes(config: Config, method: Method) -> int:
+    """What clients keep, with its copy in a checkpoint, and whatever is held of a whole cohort at once."""
+    assert config.clients
+    cohort, size = config.arrivals(config.clients), method.model.bytes
+    kept = method.client_bytes * (2 * clients_that_train(config) + cohort)
+    replies = cohort * (ROW_COPIES * size * method.keeps_rows + 2 * size * (method.last > 0) + method.message_bytes)
+    tuned = 3 * config.clients * size * (method.tuning is not None)
+    versions = config.concurrency(config.clients) * size // cohort * 4 if config.asynchrony else 0
+    return kept + replies + tuned + versions
 
 
 def schedule_bytes(samples: int) -> int:

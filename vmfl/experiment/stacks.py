@@ -120,4 +120,7 @@ def _with_stored_labels(config: Config, cache: Cache) -> Config:
 
 def _run_bytes(config: Config, tasks: Sequence[SharedTask], training: bool) -> int:
     models = limits.model_bytes(sum(task.model.bytes for task in tasks)) if training else 0
+    for task in tasks if training else ():
+        with about(task.name):
+            models += limits.method_bytes(config, task.method(config.rules[task.name]))
     return models + limits.client_bytes(config)

@@ -206,10 +206,11 @@ class RunFolder:
             with zipfile.ZipFile(path) as archive:
                 if archive.testzip():  # torch.load does not look at the checksums
                     raise zipfile.BadZipFile("a block fails its checksum")
-            saved = {"checksums": {}} | torch.load(
+            saved = {"checksums": {}, "columns": None} | torch.load(
                 path, map_location=device, weights_only=True
             )  # not every one has them
-            return {key: saved[key] for key in ("state", "diverged", "settings", "hashes", "lengths", "checksums")}
+            entries = "state", "diverged", "settings", "hashes", "lengths", "checksums", "columns"
+            return {key: saved[key] for key in entries}
         except Exception as error:  # zip, pickle and torch each raise their own kinds
             raise VmflError(
                 f"{path} is damaged, or holds more than tensors and numbers: put back a copy of it, or repeat the run "

@@ -9,16 +9,17 @@ import numpy as np
 import torch
 
 from vmfl import __version__
-from vmfl.config.schema import flattened, may_change
+from vmfl.config.schema import CLIENT_FIGURES, flattened, may_change
 from vmfl.output import pictures
 from vmfl.output.board import Board
-from vmfl.output.clients import clients_csv
+from vmfl.output.clients import clients_csv, indices_npz, personal_models
 from vmfl.output.folder import FORMAT, RunFolder, write_tensors, write_whole, write_yaml
 from vmfl.output.logs import Log
 from vmfl.output.text import cell
 from vmfl.simulation.batchnorm import published_weights, statistics_used
 from vmfl.simulation.clock import Status
 from vmfl.simulation.population import partition_labels
+from vmfl.simulation.scores import scored_on
 from vmfl.utils.errors import VmflError, brief
 
 if TYPE_CHECKING:
@@ -34,6 +35,10 @@ VERSIONS = {
 _SELECTION_COLUMNS = ["round", "client", "task", "status", "samples", "loss", "duration"]
 _STATUSES = [status.name for status in Status]
 _SHOWN_CLIENTS = 100
+# What a run had, if its checkpoint is from before these settings existed.
+_UNLESS_SAVED = {"algorithm": "fedavg", "aggregator": "mean"} | dict.fromkeys(
+    ("privacy", "compression", "faulty", "asynchrony")
+)
 
 
 class Recorder:
@@ -44,15 +49,23 @@ class Recorder:
         self._tasks = [task.name for task in run.tasks]
         self._hashes, self._file_hashes = run.hashes(), run.file_hashes()
         self._settings = {key: value for key, value in flattened(run.config.described()) if not may_change(key, value)}
+        self._settings["privacy"] = run.config.privacy and "on"
         self._task_cells = [cell(name) for name in self._tasks]
-        self._metrics = Log(folder.path / METRICS, _metric_columns(run))
+        saved = folder.checkpoint("cpu")
+        saved = saved if saved and saved["state"]["round"] else None  # before that, anything may change
+        columns = _metric_columns(run)
+        if saved:  # a log keeps the columns that it began with
+            columns = saved["columns"] or _first_columns(run)
+        self._metrics = Log(folder.path / METRICS, columns)
         texts = {"task": self._task_cells, "status": _STATUSES}
         self._selections = Log(folder.path / SELECTIONS, _SELECTION_COLUMNS, texts)
         self._logs = {METRICS: self._metrics, SELECTIONS: self._selections}
-        if (saved := folder.checkpoint(run.device)) and saved["state"]["round"]:  # before that, anything may change
+        if saved:
             now = self._hashes | self._settings
             if changed := [
-                name for name, value in (saved["settings"] | saved["hashes"]).items() if now.get(name) != value
+                name
+                for name, value in (_UNLESS_SAVED | saved["settings"] | saved["hashes"]).items()
+                if now.get(name) != value
             ]:
                 raise VmflError(f"{changed[0]} has changed since {folder.path} was started, so it cannot be resumed")
             run.restore(saved["state"])
@@ -80,6 +93,10 @@ class Recorder:
         device = torch.cuda.get_device_name(run.device) if run.device.type == "cuda" else "cpu"
         hashes = self._file_hashes | self._hashes
         entries = {"versions": VERSIONS, "device": device, **execution(run), "hashes": hashes, "tasks": tasks}
+        entries["scored_on"] = {name: scored_on(run, number) for number, name in enumerate(self._tasks)}
+        entries["personalised"] = {
+            name: run.training and run.methods[n].personalised for n, name in enumerate(self._tasks)
+        }
         self.folder.update(status="running", error=None, round=run.state.round, **entries)
 
     def log(self, row: dict[str, float], selections: list[list]) -> None:
@@ -99,13 +116,15 @@ class Recorder:
     def checkpoint(self) -> None:
         run = self.run
         self.flush(durable=True)
-        saved = {"format": FORMAT, "state": vars(run.state), "diverged": run.diverged, "hashes": self._hashes}
-        saved["settings"] = self._settings
+        saved = {"format": FORMAT, "state": run.saved(), "diverged": run.diverged, "hashes": self._hashes}
+        saved["settings"], saved["columns"] = self._settings, self._metrics.columns
         saved["lengths"] = {name: log.length for name, log in self._logs.items()}
         saved["checksums"] = {name: log.checksum for name, log in self._logs.items()}
         write_tensors(self.folder.path / "checkpoint.pt", saved, durable=True)
         untrained = [name for name, updated in zip(self._tasks, run.state.updated, strict=True) if not updated]
-        counted = {"diverged_updates": run.state.diverged_updates, "untrained": untrained}
+        counted: dict[str, Any] = {"diverged_updates": run.state.diverged_updates, "untrained": untrained}
+        counted["skipped_steps"] = run.state.skipped_steps
+        counted["privacy"] = run.privacy and run.privacy.described(run.state)
         self.folder.update(round=run.state.round, final=run.state.final, **self._execution(run), **counted)
 
     def close(self) -> None:
@@ -135,6 +154,7 @@ class Recorder:
         tables: dict[str, Any] = {f"task{task}": table for task, table in enumerate(counts)}
         np.savez(buffer := io.BytesIO(), **tables)
         write_whole(self.folder.path / "partition.npz", buffer.getbuffer())
+        write_whole(self.folder.path / "indices.npz", indices_npz(run))
         self._board.add_picture("partition", pictures.partition(self._tasks, counts), 0)
 
     def _write_results(self) -> None:
@@ -144,6 +164,10 @@ class Recorder:
             write_tensors(
                 path / "models" / f"{task.name}.pt", task.model.state_dict(published_weights(run, run.state, number))
             )
+        for number, name in enumerate(self._tasks if run.training else ()):
+            if run.methods[number].personalised:
+                (path / "personal").mkdir(exist_ok=True)
+                write_tensors(path / "personal" / f"{name}.pt", personal_models(run, number))
         write_whole(path / "clients.csv", clients_csv(run))
         counts, reference = run.state.counts.cpu().numpy(), run.view().reference
         shown = {
@@ -167,10 +191,26 @@ def _task_summary(run: "Run", number: int) -> dict[str, Any]:
     }
 
 
-def _metric_columns(run: "Run") -> list[str]:
+def _first_columns(run: "Run") -> list[str]:
+    """All that a log has if its checkpoint does not list its columns."""
     columns = ["round", "seconds", "samples", "sim_time", "fpc_inter", "fpc_intra", "fpc_mean", "coverage", "accuracy"]
     for task in run.tasks:
         names = ["accuracy", "loss", *task.settings.metrics, "train_loss", "slots"]
         names += ["client_mean", "client_std", "client_worst"] * bool(run.population.held_out)
         columns += [f"{task.name}/{name}" for name in dict.fromkeys(names)]
     return columns
+
+
+def _metric_columns(run: "Run") -> list[str]:
+    columns = _first_columns(run) + ["bytes_up", "bytes_down"] * run.counts_bytes
+    columns += [run.privacy.column] if run.privacy and run.state.noise else []
+    columns += ["staleness"] * bool(run.config.asynchrony)
+    for task, method, own_tests in zip(run.tasks, run.methods, run.client_tests, strict=True):
+        if run.population.held_out or own_tests:
+            columns += [f"{task.name}/{name}" for name in CLIENT_FIGURES]
+        if run.training and task.arrays.x_val is not None and not method.personalised:
+            columns += [
+                "val_accuracy",
+                *(f"{task.name}/val_{name}" for name in ("accuracy", "loss", *task.settings.metrics)),
+            ]
+    return [*dict.fromkeys(columns)]

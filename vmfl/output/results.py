@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import yaml
 
 from vmfl.output.folder import RunFolder, write_whole
 from vmfl.output.text import cell, csv_bytes
-from vmfl.utils.errors import unknown
+from vmfl.utils.errors import VmflError, unknown
 from vmfl.utils.lazy import torch
 
 if TYPE_CHECKING:
@@ -38,6 +40,8 @@ def training_warnings(summary: Mapping[str, Any]) -> list[str]:
     """What went wrong in a run's training that its status does not show."""
     dropped = summary.get("diverged_updates")
     warnings = [dropped_updates(dropped)] if dropped else []
+    if skipped := summary.get("skipped_steps"):
+        warnings.append(f"{skipped:,} of the server's steps skipped, for too few updates")
     return warnings + [f"{task} never trained" for task in untrained_tasks(summary)]
 
 
@@ -101,6 +105,37 @@ class Result:
         if task not in self.summary["tasks"]:
             raise unknown("task", task, self.summary["tasks"])
         return torch.load(self.folder / "models" / f"{task}.pt", weights_only=True)
+
+    def client_model(self, task: str, client: int) -> dict[str, Tensor]:
+        """The state dict that this client is scored by: its own under a personalised algorithm, else the global one."""
+        state = self.state_dict(task)
+        clients = yaml.load((self.folder / "config.yaml").read_bytes(), _FAST_YAML)["clients"]
+        if not 0 <= client < clients:
+            raise VmflError(f"there is no client {client}: they are numbered from 0 to {clients - 1}")
+        if not self.summary.get("personalised", {}).get(task):
+            return state
+        saved = torch.load(self.folder / "personal" / f"{task}.pt", weights_only=True, mmap=True)
+        if saved["default"] is None:
+            raise VmflError("the clients' fine-tuned models are kept from a run's last round: resume it to its end")
+        rows = (saved["clients"] == client).nonzero()[:, 0].tolist()
+        own = {name: tensor[row] for name, tensor in saved["tensors"].items() for row in rows}
+        return {name: copy.deepcopy(one) for name, one in saved["default"].items()} | {
+            k: v.clone() for k, v in own.items()
+        }
+
+    def partition(self, task: str, part: str = "train") -> list[np.ndarray]:
+        """Each client's rows: of the training split for `train` and `holdout`, and of the test split for `test`."""
+        tasks, path = [*self.summary["tasks"]], self.folder / "indices.npz"
+        if task not in tasks:
+            raise unknown("task", task, tasks)
+        if not path.exists():
+            raise VmflError(f"{self.folder} is from before vmfl kept the partition: resume it for one more round")
+        with np.load(path) as arrays:
+            key = f"task{tasks.index(task)}_{part}"
+            if f"{key}_sizes" not in arrays:
+                raise VmflError(f"the clients of {task} have no part '{part}': it is train, holdout or test")
+            samples, sizes = (arrays[f"{key}_{name}"].astype(np.int64) for name in ("samples", "sizes"))
+        return np.split(samples, np.cumsum(sizes)[:-1])
 
 
 @dataclass(frozen=True)

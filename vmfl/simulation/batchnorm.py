@@ -5,12 +5,12 @@ A server rule moves only the parameters, so the clients' averaged statistics can
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from vmfl.aggregation.server import FedAvg
 from vmfl.data.feed import channels_first, upload
 from vmfl.engine.generators import private_generators, seed_generators
-from vmfl.engine.model import Weights, load_tensors
+from vmfl.engine.model import Weights, layers_with_statistics, load_tensors
 from vmfl.simulation.run import Run, State
 
 SAMPLES = 2000
@@ -19,8 +19,10 @@ _BATCH_SIZE = 100
 
 def statistics_used(run: Run, task: int) -> str | None:
     """`fresh` or `averaged`, or None for a model that keeps no statistics."""
-    if not (run.training and _layers_with_statistics(run.tasks[task].model.factory.original)):
+    if not (run.training and layers_with_statistics(run.tasks[task].model.factory.original)):
         return None
+    if run.methods[task].personalised or run.privacy:  # fresh statistics would come from all clients' samples
+        return "averaged"
     setting, server = run.config.eval.batchnorm, run.rules[task].server
     plain_fedavg = type(server) is FedAvg and server.lr == 1
     return setting if setting != "auto" else "averaged" if plain_fedavg else "fresh"
@@ -36,18 +38,15 @@ def published_weights(run: Run, state: State, task: int) -> Weights:
     return weights._replace(buffers=run.fresh_buffers[task][1])
 
 
-def _layers_with_statistics(module: nn.Module) -> list[nn.Module]:
-    """Known by their buffers, so that scripted layers and InstanceNorm count too."""
-    return [one for one in module.modules() if isinstance(getattr(one, "running_var", None), Tensor)]
-
-
 @torch.no_grad()
 def _fresh_buffers(run: Run, weights: Weights, task: int) -> Tensor:
     model, feed = run.tasks[task].model, run.tasks[task].feeds["train"]
     module = run.modules[task]().to(run.device).train()
     load_tensors(module, model.tensors(weights))
     # A layer that the model itself keeps in evaluation mode is frozen on purpose.
-    layers = [one for one in _layers_with_statistics(module) if one.training and getattr(one, "momentum", 0) != 0]
+    layers = [
+        one for one in layers_with_statistics(module).values() if one.training and getattr(one, "momentum", 0) != 0
+    ]
     module.eval()
     for layer in layers:
         layer.training = True

@@ -41,8 +41,9 @@ class Work(NamedTuple):
     epochs: np.ndarray
     steps: np.ndarray  # where positive, instead of the epochs
     cost: np.ndarray  # of a sample
-    model_bytes: np.ndarray
+    transfer: np.ndarray  # bytes, down and up together
     deadline: np.ndarray
+    extra: np.ndarray | int = 0  # samples that it trains on in other phases
 
 
 class Timeline(NamedTuple):
@@ -63,10 +64,10 @@ def full_steps(sizes: np.ndarray, batch_size: np.ndarray, epochs: np.ndarray, st
 
 
 def duration(
-    samples: np.ndarray, cost: np.ndarray, model_bytes: np.ndarray, fleet: Fleet, clients: np.ndarray
+    samples: np.ndarray, cost: np.ndarray, transfer: np.ndarray, fleet: Fleet, clients: np.ndarray
 ) -> np.ndarray:
-    """Computing, and sending the model both ways."""
-    return cost * samples / fleet.speed[clients] + 2 * model_bytes / fleet.bandwidth[clients]
+    """Computing, and the transfers both ways."""
+    return cost * samples / fleet.speed[clients] + transfer / fleet.bandwidth[clients]
 
 
 def play(
@@ -82,7 +83,7 @@ def play(
 
     def time(units: np.ndarray) -> np.ndarray:
         samples = processed(units * unit, work.sizes, work.batch_size)
-        return duration(samples, work.cost, work.model_bytes, fleet, work.clients)
+        return duration(samples + work.extra, work.cost, work.transfer, fleet, work.clients)
 
     limit = work.deadline * (1 + 1e-9)  # work that was sized to fit must not miss by rounding
     if partial:

@@ -9,6 +9,8 @@ from vmfl.engine import fast
 from vmfl.engine.chunk import Extent
 from vmfl.engine.evaluator import Evaluator
 from vmfl.engine.optimizers import Optimizer
+from vmfl.engine.own_scorer import OwnScorer
+from vmfl.engine.survey import ModelProperties
 from vmfl.engine.trainer import Execution, Trained, Trainer
 from vmfl.engine.workers import Workers, usable_cores
 from vmfl.simulation.run import Run
@@ -22,14 +24,16 @@ class Engines:
     """The lists have an entry for each task, or none if the runs do not train."""
 
     workers: Workers
-    trainers: list[Trainer]
+    trainers: list[list[Trainer]]  # for each phase of the task's algorithm
     evaluators: list[Evaluator]
+    own_scorers: list[OwnScorer]
 
     def summary(self, run: Run) -> dict[str, Any]:
         """The entries `plan` and `audit` of a run's summary."""
-        tasks = {trainer.name: asdict(trainer.execution) for trainer in self.trainers}
+        pairs = [(one, evaluator) for own, evaluator in zip(self.trainers, self.evaluators, strict=True) for one in own]
+        tasks = {trainer.name: asdict(trainer.execution) for trainer, _ in pairs}
         audits = {}
-        for trainer, evaluator in zip(self.trainers, self.evaluators, strict=True):
+        for trainer, evaluator in pairs:
             audit = {**_NO_AUDIT, **run.audits.get(trainer.name, {})}
             used = {*audit["accelerations"], *trainer.path.used, *evaluator.used} if trainer.path else set()
             names = [name for name in fast.ACCELERATIONS if name in used and name not in trainer.execution.without]
@@ -65,29 +69,42 @@ def running_engines(runs: Sequence[Run], plan: Mapping[str, Any]) -> Iterator[En
     workers = Workers(device, plan.get("cores") or usable_cores(), tf32=config.precision == "tf32")
     with ExitStack() as held:
         held.enter_context(workers.running())
-        trainers = []
+        trainers: list[list[Trainer]] = []
         for number, task in enumerate(runs[0].tasks if runs[0].training else ()):
-            with about(task.name):
-                trainers.append(_trainer(runs, number, plan.get("tasks", {}).get(task.name, {})))
-            held.callback(trainers[-1].release)
-        yield Engines(workers, trainers, [Evaluator(trainer) for trainer in trainers])
+            trainers.append(own := list[Trainer]())
+            for phase in range(len(runs[0].methods[number].phases)):
+                with about(task.name):
+                    own.append(_trainer(runs, number, phase, plan.get("tasks", {}), own[0].properties if own else None))
+                held.callback(own[-1].release)
+        evaluators = [Evaluator(own[method.last]) for own, method in zip(trainers, runs[0].methods, strict=False)]
+        yield Engines(workers, trainers, evaluators, [*map(OwnScorer, evaluators)])
 
 
-def _trainer(runs: Sequence[Run], number: int, saved: Mapping[str, Any]) -> Trainer:
-    task, config = runs[0].tasks[number], runs[0].config
+def _trainer(
+    runs: Sequence[Run], number: int, phase: int, plans: Mapping[str, Any], properties: ModelProperties | None
+) -> Trainer:
+    """That of the phase which ends a round has the task's name, and any other `task/phase`."""
+    task, config, method = runs[0].tasks[number], runs[0].config, runs[0].methods[number]
+    name = task.name if phase == method.last else f"{task.name}/{method.phases[phase].name}"
+    saved, shared = plans.get(name, {}), method.phases[phase].model == "shared"
     settings = [run.rules[number].local for run in runs]
     local, model = settings[0], task.model
     decayed = model.params if local.weight_decay_on is None else local.weight_decay_on
     optimizer = Optimizer(
-        adam=local.optimizer == "adam",
+        adam=local.optimizer != "sgd",
         momentum=any(one.momentum for one in settings),
         decayed=frozenset(decayed if any(one.weight_decay for one in settings) else ()),
-        proximal=any(one.prox_mu for one in settings),
+        proximal=any(run.methods[number].phases[phase].pull for run in runs)
+        or (shared and any(one.prox_mu for one in settings)),
+        nesterov=local.nesterov,
+        decoupled=local.optimizer == "adamw",
+        clipped=any(one.clip for one in settings),
+        frozen=method.frozen(phase),
     )
     extent = Extent(
         batch_size=local.batch_size,
         largest_client=max(int(run.sizes[:, number].max()) for run in runs),
-        most_lanes=sum(run.config.slots(len(run.sizes)) for run in runs),
+        most_lanes=sum(run.config.arrivals(len(run.sizes)) for run in runs),
         chunk=config.engine.chunk,
     )
     switched_off = config.engine.without if config.engine.fast else fast.ACCELERATIONS
@@ -98,4 +115,5 @@ def _trainer(runs: Sequence[Run], number: int, saved: Mapping[str, Any]) -> Trai
         plain=saved.get("plain", False),
     )
     loss, feed = task.definition.loss(task.device), task.feeds["train"]
-    return Trainer(task.name, model, loss, optimizer, feed, extent, execution, bf16=config.precision == "bf16")
+    bf16 = config.precision == "bf16"
+    return Trainer(name, model, loss, optimizer, feed, extent, execution, bf16, method.hooks(phase), properties)

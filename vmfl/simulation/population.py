@@ -43,6 +43,14 @@ class Population:
         """[clients, tasks]: training samples."""
         return np.stack([index.sizes for index in self.training], 1)
 
+    def of_test_split(self, arrays: Arrays) -> ClientIndex:
+        """For data that names the owners of its test samples."""
+        assert self.names and arrays.test_owners is not None
+        numbers = {name: number for number, name in enumerate(self.names)}
+        owned = np.flatnonzero(arrays.test_owners >= 0)
+        owners = np.array([numbers[name] for name in arrays.owner_names])[arrays.test_owners[owned]]
+        return ClientIndex(owned[owners.argsort(kind="stable")], np.bincount(owners, minlength=len(self.sizes)))
+
     def availability(self, key: int, now: float) -> Availability:
         """For a round with this random key, which could begin at the simulated time `now`."""
         if self._always_there:

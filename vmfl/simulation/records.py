@@ -33,7 +33,16 @@ class Assignment(NamedTuple):
     group: np.ndarray  # [cohort]: which of the models in `sent` it starts from
     kept: np.ndarray | None  # [samples of the cohort] bool, if the policy chose among them
     sample_losses: Samples | None  # before training, with the probe of that name
-    sent: Mapping[int, Tensor]  # by task: the parameters [groups, parameters] that its groups start from
+    sent: Mapping[int, Weights]  # by task: what its groups start from, [groups, ...]
+    started: np.ndarray  # [cohort]: the round in which it was selected
+    staleness: np.ndarray | None = None  # [cohort], on an asynchronous server
+
+
+class Piece(NamedTuple):
+    """What is kept of some clients' replies, apart from the sums."""
+
+    members: np.ndarray  # their positions in the cohort
+    tensors: Mapping[str, list[Tensor]]  # by entry, as `ClientRound` makes them: [members, ...]
 
 
 class Returned(NamedTuple):
@@ -49,6 +58,7 @@ class Returned(NamedTuple):
     norm: np.ndarray  # of its update, with the probe `update_norms`
     sample_losses: Samples | None  # after training
     sums: Mapping[int, Weights]  # by task: each group's sum of weight x update
+    pieces: Mapping[int, list[Piece]]  # by task
 
 
 class Played(NamedTuple):

@@ -1,32 +1,34 @@
 """One round of a stack of runs, from state to state. A single run is a stack of one."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
 
 from vmfl.data.feed import upload
+from vmfl.engine.model import Weights
 from vmfl.policies import checks, tools
-from vmfl.policies.protocol import Feedback, Updates
+from vmfl.policies.protocol import Feedback, Probe
 from vmfl.simulation import clock, sample_losses
-from vmfl.simulation.clock import Status, Work
+from vmfl.simulation.aggregate import aggregate
+from vmfl.simulation.clock import Status
 from vmfl.simulation.engines import Engines
-from vmfl.simulation.evaluation import evaluate, probe, score_fairness
-from vmfl.simulation.records import Assignment, Played, Returned, Selection, given
-from vmfl.simulation.run import Run
+from vmfl.simulation.evaluation import probe, score_fairness
+from vmfl.simulation.flight import next_arrivals
+from vmfl.simulation.records import Assignment, Played, Selection, given
+from vmfl.simulation.run import Run, State
+from vmfl.simulation.scores import evaluate
 from vmfl.simulation.training import train_lanes
 from vmfl.utils.keys import Key
 
 T = TypeVar("T")
-PATIENCE = 3  # a task has diverged once every update is not finite in this many rounds in a row
 
 
 def advance(runs: Sequence[Run], engines: Engines, began: float) -> list[Played]:
     """Play each run's next round. A run that raises an error keeps its state from before, and the others go on."""
-    selections = each_run(select, runs, engines)
-    assignments = each_run(plan_work, selections, engines)
+    assignments = each_run(assign, runs, engines)
     returned = train_lanes(assignments, engines)
     played = each_run(observe, each_run(aggregate, returned))
     try:
@@ -36,6 +38,8 @@ def advance(runs: Sequence[Run], engines: Engines, began: float) -> list[Played]
     played = each_run(record, score_fairness(played), began)
     for one in played:
         sample_losses.remember(one.returned)
+        for store in one.run.stores:
+            store.commit()
         one.run.state, one.run.diverged = one.state, one.diverged
     return played
 
@@ -51,10 +55,17 @@ def each_run(stage: Callable[..., T], records: Sequence[Any], *arguments: Any) -
     return results
 
 
-def select(run: Run, engines: Engines) -> Selection:
+def assign(run: Run, engines: Engines) -> Assignment:
+    """Who trains in this round, and how far each gets."""
     probes = run.policy.probes(run.state.round + 1) if run.training else ()
     checks.probes(probes, run.policy.probes(1))
     state = probe(run, probes, engines)
+    if run.config.asynchrony:
+        return next_arrivals(run, state, probes)
+    return plan_work(select(run, state, probes), engines)
+
+
+def select(run: Run, state: State, probes: Collection[Probe]) -> Selection:
     view = run.view(state)
     with checks.unchanged(view):
         cohort = checks.cohort(run.policy.select(state.policy, view, Key(run.key("select"), run.device)), view)
@@ -72,51 +83,17 @@ def plan_work(selection: Selection, engines: Engines) -> Assignment:
     kept = given(plan.keep, None)
     if kept is not None:
         sizes = np.bincount(np.repeat(np.arange(len(sizes)), sizes)[kept], minlength=len(sizes))
-    work = Work(
-        clients=clients,
-        tasks=tasks,
-        sizes=sizes,
-        batch_size=run.batch_sizes[tasks],
-        epochs=run.epochs[tasks],
-        steps=run.steps[tasks],
-        cost=run.costs[tasks] * given(plan.cost, 1),
-        model_bytes=run.model_bytes[tasks],
-        deadline=np.minimum(given(plan.deadline, np.full(len(clients), np.inf)), run.config.deadline or np.inf),
-    )
+    work = run.work(clients, tasks, sizes)
+    deadline = np.minimum(given(plan.deadline, np.inf), work.deadline)
+    work = work._replace(cost=work.cost * given(plan.cost, 1), deadline=deadline)
     quorum = given(plan.quorum, None)
     timeline = clock.play(work, run.fleet, run.config.stragglers, run.key("clock"), plan.partial, quorum)
     sent, group = {}, given(plan.group, np.zeros_like(tasks))
     for task in np.unique(tasks[timeline.steps > 0]).tolist() if run.training else ():
-        sent[task] = run.policy.send(state.params[task], run.tasks[task].model.params)
-        checks.groups(group[(tasks == task) & (timeline.steps > 0)], sent[task])
-    return Assignment(run, selection, plan, work, timeline, group, kept, losses, sent)
-
-
-def aggregate(returned: Returned) -> Played:
-    """Eq. 1 and the server's step. A task without a finite update keeps its model and its optimiser's state."""
-    run, assignment = returned.run, returned.assignment
-    state, diverged = assignment.selection.state, False
-    params, buffers, servers = [*state.params], [*state.buffers], [*state.servers]
-    failing, updated = [*state.failing], [*state.updated]
-    for task, sums in returned.sums.items():
-        own = assignment.work.tasks == task
-        counted = own & (returned.weight > 0)
-        if not counted.any():
-            failing[task] += bool((returned.status[own] == Status.diverged).any())
-            continue
-        weight, loss, norm = upload(np.stack([returned.weight, returned.loss, returned.norm])[:, counted], run.device)
-        updates = Updates(
-            sums.params, upload(assignment.group[counted], run.device), weight, loss, norm, run.rate(task)
-        )
-        update = run.policy.combine(params[task], run.tasks[task].model.params, updates)
-        stepped = run.rules[task].server.step(servers[task], params[task], update)
-        servers[task], params[task] = checks.server_step(stepped, params[task])
-        buffers[task] = buffers[task] + sums.buffers.sum(0) / returned.weight[counted].sum()
-        failing[task], updated[task] = 0, True
-        diverged |= not bool(params[task].sum().isfinite())
-    diverged |= max(failing) >= min(PATIENCE, run.config.rounds)
-    state = replace(state, params=params, buffers=buffers, servers=servers, failing=failing, updated=updated)
-    return Played(run, returned, state, diverged, row={})
+        params = run.policy.send(state.params[task], run.tasks[task].model.params)
+        checks.groups(group[(tasks == task) & (timeline.steps > 0)], params)
+        sent[task] = Weights(params, state.buffers[task].expand(len(params), -1))
+    return Assignment(run, selection, plan, work, timeline, group, kept, losses, sent, np.full_like(tasks, view.round))
 
 
 def observe(played: Played) -> Played:
@@ -131,9 +108,11 @@ def observe(played: Played) -> Played:
     feedback = Feedback(cohort, completed, samples, loss, square_loss, duration, deadline, losses)
     with checks.unchanged(view):
         policy = checks.state(run.policy.observe(state.policy, view, feedback), "policy")
+    down, up = run.transfers[work.tasks].T
     state = replace(
         state,
         policy=policy,
+        bytes=state.bytes and (state.bytes[0] + int(down.sum()), state.bytes[1] + int(up[timeline.steps > 0].sum())),
         counts=tools.put(state.counts, cohort, cohort.of(state.counts) + 1),
         losses=tools.put(state.losses, cohort, loss, ~loss.isnan()),
         round=state.round + 1,
@@ -154,5 +133,11 @@ def record(played: Played, began: float) -> Played:
             figures[f"{task.name}/train_loss"] = float(returned.loss[own] @ samples / samples.sum())
     seconds = run.earlier_seconds + time.perf_counter() - began
     row = {"round": state.round, "seconds": seconds, "samples": int(returned.samples.sum()), "sim_time": state.sim_time}
+    if state.bytes:
+        row["bytes_down"], row["bytes_up"] = state.bytes
+    staleness, arrived = returned.assignment.staleness, returned.assignment.timeline.steps > 0
+    if staleness is not None and arrived.any():
+        row["staleness"] = float(staleness[arrived].mean())
+    row |= run.privacy.spent(state) if run.privacy else {}
     row |= figures | played.row
     return played._replace(state=replace(state, seconds=seconds, final=row), row=row)

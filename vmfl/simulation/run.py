@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,16 +13,23 @@ from vmfl import fpc
 from vmfl.config.devices import SpeedTable
 from vmfl.config.schema import SEEDED_HASH, Config
 from vmfl.data.feed import upload
+from vmfl.data.partitions import ClientIndex
 from vmfl.engine.model import Weights, as_dense_reals
 from vmfl.policies import checks
 from vmfl.policies.protocol import View
 from vmfl.simulation import clock
 from vmfl.simulation.cache import digest
+from vmfl.simulation.client_store import ClientStore
 from vmfl.simulation.population import Availability, draw_population, partition_labels
+from vmfl.simulation.private_sums import PrivateSums
+from vmfl.simulation.refusals import refuse_run, refuse_task
 from vmfl.simulation.task import SharedTask, about
 from vmfl.utils import keys
 from vmfl.utils.choices import source_hash
 from vmfl.utils.errors import VmflError
+from vmfl.utils.nested import map_tensors
+
+_NOBODY = np.zeros(0, bool)
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,14 @@ class State:
     seconds: float = 0.0
     diverged_updates: int = 0
     final: dict[str, float] = field(default_factory=dict)  # the last row of metrics
+    algorithms: list[list[Tensor]] = field(default_factory=list)  # the tensors of the algorithm's server state
+    aggregators: list[dict[str, Tensor]] = field(default_factory=list)
+    bytes: tuple[int, int] | None = None  # sent so far, down and up; None in a run that began without counting them
+    skipped_steps: int = 0  # because a cohort was too small for the aggregator
+    client_scores: dict[int, Tensor] = field(default_factory=dict)  # by task: [accuracy and loss, clients]
+    clips: list[float] = field(default_factory=list)  # with `privacy`
+    noise: float = 0.0
+    flight: dict[str, Any] = field(default_factory=dict)  # with `asynchrony`: see `flight.py`
 
     def weights(self, task: int) -> Weights:
         return Weights(self.params[task], self.buffers[task])
@@ -65,26 +80,69 @@ class Run:
 
         self.population = draw_population(config, tasks[0].definition.cache, [task.arrays for task in tasks])
         self.fleet, self.sizes = self.population.fleet, self.population.sizes
-        costs, model_bytes = [], []
-        for task in tasks:
+        self.clients_with_data = np.count_nonzero(self.sizes, axis=0).tolist()
+        self.methods = [task.method(rules) for task, rules in zip(tasks, self.rules, strict=True)]
+        self.counts_bytes = training or bool(np.isfinite(self.fleet.bandwidth).any())
+        costs, transfers = [], []
+        for task, method in zip(tasks, self.methods, strict=True):
             with about(task.name):
+                refuse_task(config, task, method, training)
                 costs.append(config.tasks[task.name].cost or task.flops)
-                model_bytes.append(task.model.bytes if np.isfinite(self.fleet.bandwidth).any() else 0)
-        self.costs, self.model_bytes = np.array(costs, float), np.array(model_bytes, float)
+                transfers.append((method.bytes_down, method.bytes_up) if self.counts_bytes else (0, 0))
+        refuse_run(config, self.sizes)
+        self.costs, self.transfers = np.array(costs, float), np.array(transfers)  # [tasks], and [tasks, down and up]
+        self._efforts = np.array([rules.algorithm.effort for rules in self.rules])
+        self.faulty = [
+            rules.faulty.chosen(config.clients, config.seed) if rules.faulty else _NOBODY for rules in self.rules
+        ]
+        self.privacy = PrivateSums(config, self.population) if config.privacy and training else None
+        self.stores = [
+            ClientStore(config.clients, clients_that_train(config), method.client_bytes if training else 0, self.device)
+            for method in self.methods
+        ]
+        self.tuned: dict[int, dict[str, Any]] = {}  # by task: the copies that the last round was scored by
         self.batch_sizes, self.epochs, self.steps = np.array(
             [(rules.local.batch_size, rules.local.epochs, rules.local.steps or 0) for rules in self.rules]
         ).T
         self._view = self._first_view(config.clients)
         self.state = self._first_state()
+        own_models = [task for task, method in enumerate(self.methods) if training and method.has_own_model]
+        self.first_weights = {task: self.state.weights(task) for task in own_models}
         self.state = replace(self.state, policy=checks.state(self.policy.init(self.view()), "policy"))
 
     def key(self, purpose: str) -> int:
         """For the round after the state's."""
         return keys.derive(self.config.seed, purpose, self.state.round + 1)
 
-    def rate(self, task: int) -> float:
-        """The local learning rate of the round after the state's."""
-        return self.rules[task].local.lr * self.rules[task].local.lr_decay ** self.state.round
+    def rate(self, task: int, round: int) -> float:
+        """The local learning rate."""
+        local = self.rules[task].local
+        return local.lr * local.lr_decay ** (round - 1) * local.schedule.share(round, self._view.rounds)
+
+    def work(self, clients: np.ndarray, tasks: np.ndarray, sizes: np.ndarray) -> clock.Work:
+        """A full round of local work on so many samples. The arrays broadcast."""
+        batch_size, epochs, steps = self.batch_sizes[tasks], self.epochs[tasks], self.steps[tasks]
+        extra: Any = 0
+        if (self._other_phases != 0).any():
+            full = clock.processed(clock.full_steps(sizes, batch_size, epochs, steps), sizes, batch_size)
+            extra = self._other_phases[tasks, 0] * sizes + self._other_phases[tasks, 1] * full
+        cost, transfer = (self.costs * self._efforts)[tasks], self.transfers.sum(1)[tasks]
+        deadline = np.full(len(clients), self.config.deadline or np.inf)
+        return clock.Work(clients, tasks, sizes, batch_size, epochs, steps, cost, transfer, deadline, extra)
+
+    @cached_property
+    def _other_phases(self) -> np.ndarray:
+        """[tasks, 2]: what a round has beyond one stretch of the local work, in epochs and in such stretches."""
+        epochs = [[phase.epochs for phase in method.phases[: method.last + 1]] for method in self.methods]
+        return np.array([(sum(filter(None, own)), own.count(None) - 1) for own in epochs])
+
+    @cached_property
+    def client_tests(self) -> list[ClientIndex | None]:
+        """For each task: each client's own samples of the test split, if the data names their owners."""
+        return [
+            self.population.of_test_split(task.arrays) if task.has_client_tests(self.config) else None
+            for task in self.tasks
+        ]
 
     def availability(self) -> Availability:
         """Of the round after the state's."""
@@ -101,10 +159,13 @@ class Run:
 
     def hashes(self) -> dict[str, str]:
         """Of whatever the configuration points to and a resume must find unchanged."""
-        choices = {"policy": self.policy} | {
-            f"{name}/server": rules.server for name, rules in self.config.rules.items()
+        choices: dict[str, Any] = {"policy": self.policy, "asynchrony": self.config.asynchrony}
+        for name, rules in self.config.rules.items():
+            own = {key: getattr(rules, key) for key in ("server", "algorithm", "aggregator", "compression", "faulty")}
+            choices |= {f"{name}/{key}": one for key, one in (own | {"schedule": rules.local.schedule}).items()}
+        hashes = {
+            name: source_hash(choice._reference) for name, choice in choices.items() if choice and choice._reference
         }
-        hashes = {name: source_hash(choice._reference) for name, choice in choices.items() if choice._reference}
         hashes[SEEDED_HASH] = self.population.hash()
         return {name: value for task in self.tasks for name, value in task.definition.hashes.items()} | hashes
 
@@ -124,7 +185,15 @@ class Run:
                 )
         return hashes
 
+    def saved(self) -> dict[str, Any]:
+        """For a checkpoint."""
+        return {**vars(self.state), "stores": [store.saved() for store in self.stores]}
+
     def restore(self, saved: Mapping[str, Any]) -> None:
+        """From a checkpoint on the host. What an older one lacks stays as it was before round 1."""
+        for store, own in zip(self.stores, saved.get("stores", ()), strict=False):
+            store.restore(own)
+        saved = map_tensors(lambda one: one.to(self.device), {k: v for k, v in saved.items() if k != "stores"})
         if [params.shape for params in saved["params"]] != [params.shape for params in self.state.params]:
             raise VmflError("the model is not the one that this run was started with")
         # A model with float64 parameters may have been saved in float32.
@@ -133,13 +202,15 @@ class Run:
             {name: one.to(now.dtype) if one.dtype == stored.dtype else one for name, one in server.items()}
             for server, stored, now in zip(saved["servers"], saved["params"], params, strict=True)
         ]
-        self.state = State(**{**saved, "params": params, "servers": servers})
+        entries: dict[str, Any] = {"bytes": None, **saved, "params": params, "servers": servers}
+        self.state = replace(self.state, **entries)
         self.earlier_seconds = self.state.seconds
 
     def _first_view(self, clients: int) -> View:
         steps = clock.full_steps(self.sizes, self.batch_sizes, self.epochs, self.steps)
         work = clock.processed(steps, self.sizes, self.batch_sizes)
-        durations = clock.duration(work, self.costs, self.model_bytes, self.fleet, np.arange(clients)[:, None])
+        full = self.work(np.arange(clients)[:, None], np.arange(len(self.tasks)), self.sizes)
+        durations = clock.duration(work + full.extra, full.cost, full.transfer, self.fleet, full.clients)
         sizes, speeds, costs = (upload(array, self.device) for array in (self.sizes, self.fleet.speed, self.costs))
         label_counts = tuple(
             upload(index.label_counts(partition_labels(task.arrays)), self.device)
@@ -163,6 +234,7 @@ class Run:
             losses=unknown,
             errors=unknown[0].clone(),
             label_counts=label_counts,
+            participation=self.config.chance(clients),
         )
 
     def _first_state(self) -> State:
@@ -194,7 +266,21 @@ class Run:
             ],
             failing=[0] * len(self.tasks),
             updated=[not self.training] * len(self.tasks),
+            algorithms=[method.first_server_state(one) for method, one in zip(self.methods, weights, strict=False)],
+            aggregators=[
+                checks.state(rules.aggregator.init(one.params[: method.shared_size]), "aggregator")
+                for rules, method, one in zip(self.rules, self.methods, weights, strict=False)
+            ],
+            bytes=(0, 0) if self.counts_bytes else None,
+            clips=[self.privacy.settings.first_clip] * len(self.tasks) if self.privacy else [],
+            noise=self.privacy.first_noise() if self.privacy else 0.0,
         )
+
+
+def clients_that_train(config: Config) -> int:
+    """About the most that can, over the whole run."""
+    assert config.clients
+    return min(config.clients, config.rounds * config.arrivals(config.clients))
 
 
 def _fresh_module(task: SharedTask, config: Config) -> nn.Module:

@@ -1,31 +1,35 @@
 """From the cohorts of a round to the engine's lanes, and back."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from vmfl.data.feed import upload
 from vmfl.engine.attempt import Request
 from vmfl.engine.lanes import Lanes
 from vmfl.engine.model import Weights
 from vmfl.engine.trainer import Trained, train
 from vmfl.engine.updates import LaneResults
 from vmfl.simulation import clock, sample_losses
+from vmfl.simulation.client_round import STORED, ClientRound
 from vmfl.simulation.clock import Status
 from vmfl.simulation.engines import Engines, note_audit
-from vmfl.simulation.records import Assignment, Returned, given
-from vmfl.utils import keys
+from vmfl.simulation.evaluation import mean_losses
+from vmfl.simulation.phases import in_phase, joined, lanes_of, stacked_states
+from vmfl.simulation.records import Assignment, Piece, Returned, given
+from vmfl.utils.nested import tensors_in
 from vmfl.utils.ragged import ranges, starts
-
-ADAM_EPS = 1e-8
 
 
 class _Part(NamedTuple):
     """One run's lanes for one task."""
 
     run: int  # its position in the stack
+    assignment: Assignment
     members: np.ndarray  # the lanes' positions in its cohort
     lanes: Lanes
 
@@ -35,52 +39,144 @@ class _PartResults(NamedTuple):
     lanes: LaneResults  # on the host
     sums: Weights
     sample_losses: Tensor | None
+    pieces: list[Piece]
 
 
 def train_lanes(assignments: Sequence[Assignment], engines: Engines) -> list[Returned]:
-    """For each task, the lanes of all runs train as one stack."""
+    """For each task, the lanes of all runs train as one stack. The tasks go through their phases side by side."""
     parts = {task: _parts(assignments, task) for task in range(len(engines.trainers))}
-    parts = {task: own for task, own in parts.items() if own}
-    requests = [(engines.trainers[task], _request(assignments, task, own)) for task, own in parts.items()]
+    stacks = [_TaskStack(task, own, engines) for task, own in parts.items() if own]
+    for phase in range(max((stack.method.last + 1 for stack in stacks), default=0)):
+        at_work = [stack for stack in stacks if phase <= stack.method.last]
+        requests = [(engines.trainers[stack.task][phase], stack.request(phase)) for stack in at_work]
+        for stack, (trainer, _), trained in zip(at_work, requests, train(requests, engines.workers), strict=True):
+            stack.add(phase, trained)
+            for assignment in assignments if trained.audit_error is not None or trained.fallback else ():
+                note_audit(assignment.run, trainer.name, trained)
     results: list[dict[int, _PartResults]] = [{} for _ in assignments]
-    for (task, own), trained in zip(parts.items(), train(requests, engines.workers), strict=True):
-        groups = [len(assignments[part.run].sent[task]) for part in own]
-        for part, result in zip(own, _split(trained, own, groups), strict=True):
-            results[part.run][task] = result
-        for assignment in assignments if trained.audit_error is not None or trained.fallback else ():
-            note_audit(assignment.run, engines.trainers[task].name, trained)
+    for stack in stacks:
+        for part, result in zip(stack.parts, stack.results(), strict=True):
+            results[part.run][stack.task] = result
     return [_returned(assignment, own) for assignment, own in zip(assignments, results, strict=True)]
+
+
+class _TaskStack:
+    """One task's lanes from all runs, on their way through the phases of a round."""
+
+    def __init__(self, task: int, parts: Sequence[_Part], engines: Engines) -> None:
+        self.task, self.parts, self.runs = task, parts, [part.assignment.run for part in parts]
+        self.method = self.runs[0].methods[task]
+        sent = [part.assignment.sent[task] for part in parts]
+        self._groups = [len(one.params) for one in sent]
+        self._starts = Weights(*map(torch.cat, zip(*sent, strict=True))) if sent[1:] else sent[0]
+        self._losses = None
+        if self.method.algorithm.reads_loss:
+            self._losses = torch.cat([mean_losses(part.assignment.run, task, part.lanes, engines) for part in parts])
+        self._carried: dict[str, Mapping[str, Tensor]] = {}
+        self._earlier: list[LaneResults] = []
+
+    def request(self, phase: int) -> Request:
+        method, runs, task = self.method, self.runs, self.task
+        own = [in_phase(part.lanes, run, task, phase) for part, run in zip(self.parts, runs, strict=True)]
+        lanes, around = Lanes.joined(own, self._groups), None
+        if self._earlier:  # a client whose training has diverged sends nothing
+            lanes = replace(lanes, weight=lanes.weight * self._finite_so_far().cpu().numpy())
+        run_of_group = np.repeat(np.arange(len(runs)), self._groups)
+        if ClientRound.is_needed(method, phase):
+            server = stacked_states([run.state for run in runs], task)
+            around = ClientRound(method, phase, task, runs, run_of_group, server, self._losses, dict(self._carried))
+        probes = {probe for part in self.parts for probe in part.assignment.selection.probes if phase == method.last}
+        return Request(
+            starts=self._starts,
+            modules=[runs[run].modules[task] for run in run_of_group],
+            lanes=lanes,
+            round=max(run.state.round for run in runs) + 1,
+            norms="update_norms" in probes,
+            sample_losses="sample_losses" in probes,
+            around=around,
+        )
+
+    def add(self, phase: int, trained: Trained) -> None:
+        self._trained = trained
+        if phase < self.method.last:
+            self._earlier.append(trained.lanes)
+            pieces = [(index, kept["trained"]) for index, kept in trained.kept]
+            self._carried[self.method.phases[phase].model] = joined(pieces, len(trained.lanes.loss))
+
+    def results(self) -> list[_PartResults]:
+        """Run by run. This is the one place where training waits for the device."""
+        trained, lanes, parts = self._trained, self._trained.lanes, self.parts
+        extra = sum(one.samples for one in self._earlier)
+        if self._earlier:  # its loss stays that of the last phase
+            lanes = lanes._replace(samples=lanes.samples + extra, finite=lanes.finite * self._finite_so_far())
+        table, counts = torch.stack(lanes).cpu().numpy(), np.array([len(part.lanes) for part in parts])
+        tables = np.split(table, np.cumsum(counts)[:-1], axis=1)
+        sums = map(Weights, trained.sums.params.split(self._groups), trained.sums.buffers.split(self._groups))
+        losses: Sequence[Tensor | None] = [None] * len(parts)
+        if trained.sample_losses is not None:
+            losses = trained.sample_losses.split([len(part.lanes.samples) for part in parts])
+        members = (part.members for part in parts)
+        pieces = self._pieces(LaneResults(*table), counts)
+        return [*map(_PartResults, members, (LaneResults(*own) for own in tables), sums, losses, pieces)]
+
+    def _finite_so_far(self) -> Tensor:
+        return torch.stack([one.finite for one in self._earlier]).amin(0)
+
+    def _pieces(self, lanes: Any, counts: np.ndarray) -> list[list[Piece]]:
+        """For each run, what is kept of its lanes that count. It stages the clients' new state."""
+        kept = [*self._trained.kept]
+        if "own" in self._carried:
+            models = self._carried["own"]
+            kept = [(index, {**one, "own": _rows(models, index)}) for index, one in kept] or [
+                (np.arange(counts.sum()), {"own": models})
+            ]
+        part_of_lane, first = np.repeat(np.arange(len(counts)), counts), starts(counts)
+        counted, pieces = (lanes.finite > 0) & (lanes.samples > 0), [list[Piece]() for _ in counts]
+        for index, entries in kept:
+            for number in np.unique(part_of_lane[index]):
+                rows = np.flatnonzero((part_of_lane[index] == number) & counted[index])
+                if not len(rows):
+                    continue
+                part, whole = self.parts[number], len(rows) == len(index)
+                own = {name: tensors_in(one if whole else _rows(one, rows)) for name, one in entries.items()}
+                place = index[rows] - first[number]
+                pieces[number].append(Piece(part.members[place], own))
+                if stored := {name: own[name] for name in STORED if name in own}:
+                    part.assignment.run.stores[self.task].staged.append((part.lanes.client[place], stored))
+        return pieces
+
+
+def _rows(tensors: Any, rows: np.ndarray) -> list[Tensor]:
+    return [one.index_select(0, upload(rows, one.device)) for one in tensors_in(tensors)]
 
 
 def _parts(assignments: Sequence[Assignment], task: int) -> list[_Part]:
     members = [np.flatnonzero((one.work.tasks == task) & (one.timeline.steps > 0)) for one in assignments]
-    return [_Part(i, own, _lanes(assignments[i], task, own)) for i, own in enumerate(members) if len(own)]
+    pairs = enumerate(zip(assignments, members, strict=True))
+    return [_Part(number, one, own, _lanes(one, task, own)) for number, (one, own) in pairs if len(own)]
 
 
 def _lanes(assignment: Assignment, task: int, members: np.ndarray) -> Lanes:
     run, work, plan = assignment.run, assignment.work, assignment.plan
-    name, local, index = run.tasks[task].name, run.rules[task].local, run.population.training[task]
-    sizes, ones, clients = work.sizes, np.ones(len(work.sizes)), work.clients[members]
-    weights = {"samples": sizes, "batches": -(-sizes // work.batch_size), "uniform": ones}
-    hyper = {
-        "momentum": local.momentum,
-        "weight_decay": local.weight_decay,
-        "prox_mu": local.prox_mu,
-        "eps": ADAM_EPS,
-        "clip": np.inf,
-    }
-    samples = index.samples[ranges(index.first[clients], index.sizes[clients])]
-    return Lanes(
-        client=clients,
+    sizes, ones = work.sizes, np.ones(len(work.sizes))
+    lanes = lanes_of(run, task, work.clients[members], run.key("lanes"), assignment.started[members])
+    weighting = (
+        "uniform" if run.rules[task].algorithm.equal_weights() else run.config.tasks[run.tasks[task].name].weighting
+    )
+    weight = given(plan.weight, {"samples": sizes, "batches": -(-sizes // work.batch_size), "uniform": ones}[weighting])
+    if run.config.asynchrony and assignment.staleness is not None:
+        weight = run.config.asynchrony.weights(assignment.staleness)
+    kept = slice(None) if assignment.kept is None else assignment.kept[_places(assignment, members)]
+    return replace(
+        lanes,
         group=assignment.group[members],
         sizes=sizes[members],
         first=starts(sizes[members]),
-        samples=samples if assignment.kept is None else samples[assignment.kept[_places(assignment, members)]],
+        samples=lanes.samples[kept],
         steps=assignment.timeline.steps[members],
-        key=keys.bits(keys.derive(run.key("lanes"), name), clients),
-        weight=given(plan.weight, weights[run.config.tasks[name].weighting])[members],
-        loss_power=given(plan.loss_power, 0 * ones)[members],
-        hyper={name: np.full(len(members), value) for name, value in (hyper | {"lr": run.rate(task)}).items()},
+        weight=(ones if run.privacy else weight)[members],
+        loss_power=given(plan.loss_power, 0 * ones)[members] * (not run.privacy),
+        max_norm=ones[members] * (run.state.clips[task] if run.privacy else np.inf),
     )
 
 
@@ -90,39 +186,12 @@ def _places(assignment: Assignment, members: np.ndarray) -> np.ndarray:
     return ranges(starts(sizes)[members], sizes[members])
 
 
-def _request(assignments: Sequence[Assignment], task: int, parts: Sequence[_Part]) -> Request:
-    taking_part = [assignments[part.run] for part in parts]
-    sent = [one.sent[task] for one in taking_part]
-    buffers = [one.run.state.buffers[task].expand(len(one.sent[task]), -1) for one in taking_part]
-    probes = {probe for one in taking_part for probe in one.selection.probes}
-    return Request(
-        starts=Weights(torch.cat(sent) if sent[1:] else sent[0], torch.cat(buffers)),
-        modules=[one.run.modules[task] for one in taking_part for _ in range(len(one.sent[task]))],
-        lanes=Lanes.joined([part.lanes for part in parts], [len(params) for params in sent]),
-        round=max(one.run.state.round for one in taking_part) + 1,
-        norms="update_norms" in probes,
-        sample_losses="sample_losses" in probes,
-    )
-
-
-def _split(trained: Trained, parts: Sequence[_Part], groups: list[int]) -> list[_PartResults]:
-    """The results of a task's stack, run by run. This is the one place where training waits for the device."""
-    table = torch.stack(trained.lanes).cpu().numpy()
-    tables = np.split(table, np.cumsum([len(part.lanes) for part in parts])[:-1], axis=1)
-    sums = map(Weights, trained.sums.params.split(groups), trained.sums.buffers.split(groups))
-    losses: Sequence[Tensor | None] = [None] * len(parts)
-    if trained.sample_losses is not None:
-        losses = trained.sample_losses.split([len(part.lanes.samples) for part in parts])
-    members = (part.members for part in parts)
-    return [*map(_PartResults, members, (LaneResults(*own) for own in tables), sums, losses)]
-
-
 def _returned(assignment: Assignment, results: dict[int, _PartResults]) -> Returned:
     work, timeline, losses = assignment.work, assignment.timeline, assignment.sample_losses
     status, samples = timeline.status.copy(), clock.processed(timeline.steps, work.sizes, work.batch_size)
     weight, norm = np.zeros((2, len(status)))
     loss, square_loss = np.full((2, len(status)), np.nan)
-    for members, lanes, _, trained_losses in results.values():
+    for members, lanes, _, trained_losses, _ in results.values():
         samples[members], weight[members], norm[members] = lanes.samples, lanes.weight, lanes.norm
         loss[members], square_loss[members] = np.where(lanes.finite, lanes.loss, np.nan), lanes.square_loss
         status[members[lanes.finite == 0]] = Status.diverged
@@ -131,4 +200,5 @@ def _returned(assignment: Assignment, results: dict[int, _PartResults]) -> Retur
             places = places if assignment.kept is None else places[assignment.kept[places]]
             losses = sample_losses.updated(losses, places, trained_losses)
     sums = {task: result.sums for task, result in results.items()}
-    return Returned(assignment.run, assignment, status, samples, weight, loss, square_loss, norm, losses, sums)
+    pieces = {task: result.pieces for task, result in results.items()}
+    return Returned(assignment.run, assignment, status, samples, weight, loss, square_loss, norm, losses, sums, pieces)

@@ -36,6 +36,11 @@ def map_tensors(function: Callable[..., Any], value: Any, *others: Any) -> Any:
     return value
 
 
+def tensors_like(form: Any, value: Any) -> list[Tensor]:
+    """The tensors of `value`, in the order of those of `form`. The two have the same names, in any order."""
+    return tensors_in(map_tensors(lambda _, tensor: tensor, form, value))
+
+
 def with_tensors(value: Any, tensors: Iterable[Any]) -> Any:
     """The opposite of `tensors_in`: `value` with these in place of its own."""
     given = iter(tensors)

@@ -1,0 +1,229 @@
+"""How one task's clients train and what they send: its algorithm, compression and faults, applied to its model."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vmfl.algorithms.layers import tensors_under
+from vmfl.algorithms.params import Params
+from vmfl.algorithms.protocol import Algorithm, Batch, Client, Phase, Reply, Step, Trained
+from vmfl.algorithms.protocol import Model as ModelTensors
+from vmfl.config.schema import TaskRules
+from vmfl.engine.hooks import Hooks, Pass
+from vmfl.engine.model import Model, Tensors, Weights
+from vmfl.utils.errors import VmflError, brief, unknown
+from vmfl.utils.nested import leaves, tensors_in, tensors_like
+
+
+def step_key(rules: TaskRules) -> tuple:
+    """Equal for runs whose lanes can share a chunk."""
+    algorithm, fault, local = rules.algorithm, rules.faulty, rules.local
+    # A subclass may change anything, so it does not inherit what its parent leaves out.
+    own = algorithm.step_key() if "step_key" in vars(type(algorithm)) else Algorithm.step_key(algorithm)
+    sent = fault.model_copy(update={"share": 0}) if fault and fault.changes == "update" else None
+    optimizer = local.optimizer, local.nesterov, local.weight_decay_on
+    return own, rules.compression, sent, keeps_rows(rules), local.batch_size, optimizer
+
+
+def keeps_rows(rules: TaskRules) -> bool:
+    """Whether the server needs all of a cohort's updates at once."""
+    return rules.aggregator.keeps_rows or bool(rules.faulty and rules.faulty.changes == "cohort")
+
+
+class Method:
+    """The model is built only when something about it is asked for, which `vmfl schedule` seldom does."""
+
+    def __init__(self, rules: TaskRules, model: Callable[[], Model]) -> None:
+        self.rules, self.algorithm, self._model = rules, rules.algorithm, model
+        self.compression, self.keeps_rows = rules.compression, keeps_rows(rules)
+        self.fault = rules.faulty if rules.faulty and rules.faulty.changes == "update" else None
+        self.needs_rows = bool(self.keeps_rows or self.compression or self.fault)  # each update as one flat vector
+        self.sees_client = self.has("start", "anchor", "finish")
+
+    def has(self, *methods: str) -> bool:
+        return self.algorithm.overrides(Algorithm, *methods)
+
+    @property
+    def model(self) -> Model:
+        return self._model()
+
+    @cached_property
+    def phases(self) -> list[Phase]:
+        """Those of a round, and then the one for scoring, if there is one."""
+        if not self.has("phases"):
+            return [Phase()]
+        module = self.model.factory.original
+        phases = sorted(self.algorithm.phases(module, self.rules.local), key=lambda phase: phase.model == "copy")
+        kinds = [phase.model for phase in phases]
+        of_round = [kind for kind in kinds if kind != "copy"]
+        if {*kinds} - {"shared", "own", "copy"} or of_round[-1:] != ["shared"] or kinds.count("copy") > 1:
+            raise VmflError("an algorithm's round must end by training the shared model, and it may have one copy")
+        if len({phase.name for phase in phases}) < len(phases):
+            raise VmflError("an algorithm's phases need different names")
+        return [one if one.only is None else one._replace(only=tensors_under(module, one.only)) for one in phases]
+
+    @cached_property
+    def last(self) -> int:
+        """The number of the phase that ends a round."""
+        return sum(phase.model != "copy" for phase in self.phases) - 1
+
+    @cached_property
+    def tuning(self) -> int | None:
+        """The number of the phase that trains a copy before scoring."""
+        return self.last + 1 if self.last + 1 < len(self.phases) else None
+
+    @cached_property
+    def has_own_model(self) -> bool:
+        return any(phase.model == "own" for phase in self.phases)
+
+    @cached_property
+    def private(self) -> list[str]:
+        if not self.has("private"):
+            return []
+        module = self.model.factory.original
+        chosen = set(tensors_under(module, self.algorithm.private(module)))
+        return [name for name in self.model.dtypes if name in chosen]
+
+    @property
+    def personalised(self) -> bool:
+        return bool(self.private or self.has_own_model or self.tuning is not None)
+
+    @cached_property
+    def shared_params(self) -> dict[str, torch.Size]:
+        return {name: shape for name, shape in self.model.params.items() if name not in self.private}
+
+    @cached_property
+    def shared_buffers(self) -> dict[str, torch.Size]:
+        return {name: shape for name, shape in self.model.buffers.items() if name not in self.private}
+
+    @cached_property
+    def shared_size(self) -> int:
+        return sum(shape.numel() for shape in self.shared_params.values())
+
+    def as_model(self, tensors: Tensors) -> ModelTensors:
+        parts = self.model.params, self.model.buffers
+        return ModelTensors(*(Params({name: tensors[name] for name in names}) for names in parts))
+
+    def frozen(self, phase: int) -> frozenset[str]:
+        only = self.phases[phase].only
+        return frozenset(() if only is None else self.model.params.keys() - only)
+
+    def carried(self, phase: int) -> list[str]:
+        """The tensors of the received model that the phases before this one may have changed."""
+        earlier = [number for number in range(phase) if self.phases[number].model == "shared"]
+        return [name for name in self.model.dtypes if any(name not in self.frozen(number) for number in earlier)]
+
+    def hooks(self, number: int) -> Hooks:
+        """The algorithm's methods, as the engine calls them in this phase."""
+        algorithm, phase, module = self.algorithm, self.phases[number], self.model.factory.original
+
+        def loss(params: Tensors, notes: Any, x: Tensor, y: Tensor, losses: Tensor, own: Pass, run: Any) -> Tensor:
+            batch = Batch(x, y, losses, *own, run=lambda model: run({**model.params, **model.buffers}))
+            return algorithm.loss(Step(Params(params), notes, phase.name), batch)
+
+        def hook(name: str) -> Callable[..., Tensors] | None:
+            def call(params: Tensors, notes: Any, *gradient: Tensors) -> Tensors:
+                return getattr(algorithm, name)(Step(Params(params), notes, phase.name), *map(Params, gradient))
+
+            return call if self.has(name) else None
+
+        layer, layers = algorithm.layer(module), dict(module.named_modules(remove_duplicate=False))
+        if layer is not None and layer not in layers:
+            raise unknown("layer", layer, filter(None, layers))
+        all_own = phase.model != "shared" or self.has("anchor")
+        return Hooks(
+            loss=loss if self.has("loss") else None,
+            second_pass=hook("second_pass"),
+            correct=hook("correct"),
+            nudge=hook("nudge"),
+            layer=layer,
+            simple_loss=algorithm.simple_loss or not self.has("loss"),
+            notes=self._tried("start", self._example._replace(phase=phase.name)) if self.has("start") else {},
+            own_starts=frozenset(self.model.params if all_own else [*self.private, *self.carried(number)]),
+        )
+
+    @cached_property
+    def server_state(self) -> Any:
+        """An example, which gives the state its form."""
+        return self._example.server if self.has("init_server") else {}
+
+    def first_server_state(self, weights: Weights) -> list[Tensor]:
+        if not self.has("init_server"):
+            return []
+        return tensors_like(self.server_state, self.algorithm.init_server(self.as_model(self.model.tensors(weights))))
+
+    @cached_property
+    def client_state(self) -> Any:
+        """An example."""
+        return self._example.state
+
+    @cached_property
+    def reply(self) -> Reply:
+        """An example."""
+        if not self.has("finish"):
+            return Reply(Params())
+        client = self._example
+        reply = self._tried("finish", client, Trained(client.received, client.received, client.samples))
+        if not (isinstance(reply, Reply) and _shapes(reply.update) == _shapes(client.received.params)):
+            raise VmflError("an algorithm's finish must return Reply(update), with a tensor for each parameter")
+        if reply.state is not None and _shapes(reply.state) != _shapes(client.state):
+            raise VmflError("the state from an algorithm's finish must have the names and shapes of init_client's")
+        return reply
+
+    @cached_property
+    def client_bytes(self) -> int:
+        """That are kept for each client that has trained."""
+        own = self._bytes(self.model.dtypes) * self.has_own_model + self._bytes(self.private)
+        left_out = self.shared_size * self.model.dtype.itemsize if self.compression and self.compression.feedback else 0
+        return own + left_out + _size(self.reply.state)
+
+    @cached_property
+    def bytes_down(self) -> int:
+        state = _size(self.server_state) * self.algorithm.sends_state
+        return self._bytes([*self.shared_params, *self.shared_buffers]) + state
+
+    @cached_property
+    def bytes_up(self) -> int:
+        params = (
+            -(-self.compression.bits(self.shared_size) // 8) if self.compression else self._bytes(self.shared_params)
+        )
+        return params + self._bytes(self.shared_buffers) + self.message_bytes
+
+    @cached_property
+    def message_bytes(self) -> int:
+        return _size(self.reply.message)
+
+    def _bytes(self, names: Any) -> int:
+        shapes = self.model.params | self.model.buffers
+        return sum(shapes[name].numel() * self.model.dtypes[name].itemsize for name in names)
+
+    @cached_property
+    def _example(self) -> Client:
+        model, one = self.as_model(self.model.initial_tensors()), torch.ones((), dtype=self.model.dtype)
+        state, server = self._tried("init_client", model), self._tried("init_server", model)
+        one = one.to(self.model.device)
+        return Client(model, state, server, one, one, 0 * one, 0 * one, one, self.phases[self.last].name)
+
+    def _tried(self, method: str, *arguments: Any) -> Any:
+        try:
+            result = getattr(self.algorithm, method)(*arguments)
+        except VmflError:
+            raise
+        except Exception as error:
+            raise VmflError(f"the algorithm's {method} raised {brief(error)}") from error
+        if not all(leaf is None or isinstance(leaf, Tensor) for leaf in leaves(result)):
+            raise VmflError(f"an algorithm's {method} must return only tensors, so that clients can be stacked")
+        return result
+
+
+def _size(tensors: Any) -> int:
+    return sum(tensor.nbytes for tensor in tensors_in(tensors))
+
+
+def _shapes(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _shapes(item) for name, item in value.items()}
+    return [*map(_shapes, value)] if isinstance(value, (tuple, list)) else getattr(value, "shape", None)
