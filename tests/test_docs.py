@@ -1,6 +1,8 @@
 """The manual, followed block by block, on small stand-ins for the data that it names and for two rounds at most."""
 
 import argparse
+import json
+import pickle
 import re
 import runpy
 import shlex
@@ -40,6 +42,15 @@ def stand_ins(tmp_path, monkeypatch):
         (folder := Path("photos", "ab"[number % 2])).mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (9 + number, 9), (number, 0, 0)).save(folder / f"{number}.png")
     Path("customers.csv").write_text("age,branch,left\n" + "".join(f"{n},b{n % 4},{n % 3 // 2}\n" for n in range(80)))
+    for folder in (Path("leaf/shakespeare/data/train"), Path("pfllib/MNIST/train")):
+        folder.mkdir(parents=True)
+    lines = {"user_data": {"LEAR": {"x": ["Blo", "low", "ow,"], "y": ["w", ",", " "]}}}
+    Path("leaf/shakespeare/data/train/plays.json").write_text(json.dumps(lines))
+    np.savez("pfllib/MNIST/train/0.npz", data={"x": x[:5], "y": y[:5]})
+    capacity = {"computation": 50.0, "communication": 9000.0}
+    trace = {"duration": 30, "inactive": [20, 70], "finish_time": 90, "active": [10, 50], "model": "phone"}
+    for name, device in (("client_device_capacity", capacity), ("client_behave_trace", trace)):
+        Path(name).write_bytes(pickle.dumps(dict.fromkeys(range(1, 6), device)))
 
 
 class Parsed(Exception):
