@@ -147,7 +147,10 @@ def test_tff_cifar_has_two_labels(tmp_path):
 
 def test_tff_snippets_are_cut_into_windows(tmp_path):
     text = "To be, or not to be. " * 5
-    path = write_hdf5(tmp_path / "plays.h5", {"examples/HAMLET/snippets": [text.encode(), b"Ay"]})
+    path = write_hdf5(
+        tmp_path / "plays.h5",
+        {"examples/HAMLET/snippets": [text.encode(), b"Ay"], "examples/GHOST/snippets": np.array([], "S1")},
+    )
     arrays = load(path, test=path)
     spelt = ["".join(arrays.classes[label] for label in row if label >= 0) for row in arrays.y_train]
     assert spelt == [text[1:81], text[81:], "y"]
@@ -159,6 +162,7 @@ def test_tff_snippets_are_cut_into_windows(tmp_path):
     [
         ({"clients/a/x": X}, "needs a group named examples.*holds clients"),
         ({"examples/x": X}, "examples/x must be a group of arrays"),
+        ({"examples/a/x": 1, "examples/a/y": 0}, "there are no samples"),
         ({"examples/a/pixels": X}, "needs a column named 'label', but has pixels"),
         ({"examples/a/x": X, "examples/a/y": Y, "examples/b/x": X}, "client b: lacks y"),
         ({"examples/a/x": X, "examples/a/y": Y[:2]}, "client a: there are 6 inputs but 2 labels"),
@@ -176,7 +180,7 @@ def test_an_hdf5_file_that_is_cut_short_or_lacks_its_library(tmp_path, monkeypat
     with pytest.raises(VmflError, match="cut short"):
         load(path)
     monkeypatch.setitem(sys.modules, "h5py", None)
-    with pytest.raises(VmflError, match=r"pip install 'vmfl\[hdf5\]'"):
+    with pytest.raises(VmflError, match=r"pip install '\.\[hdf5\]'"):
         load(path)
 
 
@@ -210,6 +214,7 @@ def write_files(root, names):
         "train/ann.csv train/bob.csv test/ann.csv valid/bob.csv",
         "ann/Train.csv.gz bob/training.csv ann/test.csv bob/val.csv",
         "ann_train.npz bob.npz test-ann.npz bob_validation.npz",
+        "sites/ann.csv sites/bob.csv sites/ann.test sites/bob_val.csv",
         "ann/train/x.npy bob/train/x.npy ann/test/x.npy bob/val/x.npy",
         "train/ann.parquet train/bob.parquet test/ann.parquet val/bob.parquet",
     ],
@@ -226,6 +231,16 @@ def test_files_that_differ_only_in_their_split_name_no_client(tmp_path):
     write_files(tmp_path, ["digits_train.csv", "digits_test.csv"])
     arrays = load(tmp_path)
     assert arrays.owners is None and not arrays.by_client and arrays.x_test[:, 0].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "npz"])
+def test_a_test_split_of_no_client(tmp_path, suffix):
+    write_files(tmp_path, [f"{name}.{suffix}" for name in ("clients/1", "clients/2", "test")])
+    arrays = load(tmp_path)
+    assert (arrays.owner_names, arrays.test_owners, arrays.x_test[:, 0].tolist()) == (("1", "2"), None, [2, 2])
+    write_files(tmp_path, [f"clients/train.{suffix}"])
+    with pytest.raises(VmflError, match="its path names no client"):
+        load(tmp_path)
 
 
 def test_a_mistake_in_one_clients_table_names_its_file_and_row(tmp_path):

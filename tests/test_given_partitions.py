@@ -84,6 +84,12 @@ def test_a_resume_needs_the_same_indices(tmp_path, blobs):
     assert vmfl.resume(tmp_path / "run", {"partition": LISTS}, rounds=2, quiet=True).final["round"] == 2
 
 
+def test_a_tasks_own_indices_are_given_again_under_their_key(tmp_path, blobs):
+    own = {"tasks.t.partition": LISTS}
+    vmfl.schedule(settings("iid", blobs), own, out=tmp_path / "run", quiet=True)
+    assert len(vmfl.resume(tmp_path / "run", own, rounds=2, quiet=True).clients) == 3
+
+
 class ByRemainder:
     """Has the interface of a Flower partitioner."""
 

@@ -12,7 +12,7 @@ from vmfl.config.schema import CHOICES, PATH_KEYS, Config, validated
 from vmfl.config.yaml_text import parse
 from vmfl.data.given import spelled_out
 from vmfl.data.known import is_known
-from vmfl.utils.choices import OBJECT
+from vmfl.utils.choices import OBJECT, Choice
 from vmfl.utils.errors import UnknownName, VmflError, unknown
 
 Source = str | os.PathLike | Mapping[str, Any] | None
@@ -98,7 +98,7 @@ def _set(old: Any, path: list[str], value: Any, where: tuple[str, ...]) -> Any:
     if is_choice and old is not None and not isinstance(old, Mapping):
         old = {"name": old}
     if not path:
-        if is_choice and value is not None:
+        if is_choice and value is not None and not isinstance(value, Choice):
             value = value if isinstance(value, Mapping) else {"name": value}
             return {**old, **value} if old and value.get("name", old.get("name")) == old.get("name") else value
         if not (isinstance(old, Mapping) and isinstance(value, Mapping)) or where[-1] in (*PATH_KEYS, "sweep"):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -71,27 +72,31 @@ def read_images(root: Path, paths: Sequence[Path], size: ImageSize) -> dict[str,
 
 
 def _by_split(root: Path, paths: Sequence[Path]) -> dict[str, Owned]:
-    named: dict[str, Owned] = {}
-    places = [_place(root, path) for path in paths]
-    has_clients = len({client for client, _ in places}) > 1  # mnist_train.csv and mnist_test.csv name none
-    for path, (client, word) in zip(paths, places, strict=True):
-        named.setdefault(_spelling(word), []).append((client if has_clients else "", path))
+    """The client is the first name in which the training paths differ. If there is none, it is ''."""
+    named: dict[str, list[tuple[list[str], Path]]] = {}
+    for path in paths:
+        names, word = _place(root, path)
+        named.setdefault(_spelling(word), []).append((names, path))
     splits = _with_training(files.by_split(named))
-    everyone = [pair for owned in splits.values() for pair in owned]
-    if has_clients and (nameless := [path for client, path in everyone if not client]):
-        raise VmflError(f"{nameless[0]}: its path names no client, but the others in {root} do")
-    return splits
+    levels = zip_longest(*(names for names, _ in splits["train"]))
+    depth = next((depth for depth, level in enumerate(levels) if len(set(level)) > 1), None)
+    found = {}
+    for split, places in splits.items():
+        found[split] = [("" if depth is None or depth >= len(names) else names[depth], path) for names, path in places]
+        if 0 < len(nameless := [path for client, path in found[split] if not client]) < len(places):
+            raise VmflError(f"{nameless[0]}: its path names no client, but the others in {root} do")
+    return found
 
 
-def _place(root: Path, path: Path) -> tuple[str, str]:
-    """The client, or '', and the word for the split, from a path such as train/ann.csv, ann/test.csv or ann_val.csv."""
+def _place(root: Path, path: Path) -> tuple[list[str], str]:
+    """The other names and the word for the split, in a path such as train/ann.csv, ann/test.csv or ann_val.csv."""
     names = list(path.relative_to(root).parts)
     if path.is_file():
         uncompressed = files.uncompressed(path)
         names[-1] = uncompressed.name if uncompressed.suffix in (".train", ".test") else uncompressed.stem
     words = [match[1] or match[2] for name in names if (match := _SPLIT_IN_NAME.search(name))]
-    clients = [rest for name in names if (rest := _SPLIT_IN_NAME.sub("", name, 1))]
-    return clients[0] if clients else "", words[0].lower() if words else "train"
+    others = [rest for name in names if (rest := _SPLIT_IN_NAME.sub("", name, 1))]
+    return others, words[0].lower() if words else "train"
 
 
 def _spelling(word: str) -> str:

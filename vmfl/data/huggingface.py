@@ -117,7 +117,7 @@ def _array(table: pa.Table, name: str, source: str) -> np.ndarray:
             row = differs.argmax() * len(table) // len(lengths)
             raise VmflError(
                 f"{source}, row {row} (from 0): {name} has a list of {lengths[differs.argmax()]} where row 0 has "
-                f"{lengths[0]}; pad them to one length"
+                f"{lengths[0]}; pad them to one length (or, for several labels a sample, give a row of 0 and 1)"
             )
         if not lengths[0]:
             raise VmflError(f"{source}: the lists in {name} are empty")

@@ -10,4 +10,4 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return import_module(module)
     except ImportError as error:
-        raise VmflError(f"{purpose} needs {module}: pip install 'vmfl[{extra}]'") from error
+        raise VmflError(f"{purpose} needs {module}: in vmfl's folder, pip install '.[{extra}]'") from error
