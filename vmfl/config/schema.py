@@ -35,7 +35,7 @@ MOST_ROUNDS = 1_000_000
 MOST_RUNS = 10_000
 PATH_KEYS = ("data", "test_data", "init", "path", "trace")
 SEEDED_HASH = "partition or speeds"  # among the hashes that guard a resume
-CLIENT_FIGURES = ("client_mean", "client_std", "client_worst")
+CLIENT_FIGURES = ("client_mean", "client_std", "client_worst", "client_pooled")
 LOSS_NAMES = ("cross_entropy", "multi_label", "mse", "l1")
 SCORE_NAMES = ("auc", "f1")  # the built-in metrics, which the loss multi_label has by default
 CHOICES: dict[str, tuple[str, type[Choice], dict[str, Any]]] = {
@@ -63,11 +63,11 @@ class WithChoices(Settings):
         default = cls.model_fields[info.field_name].default
         if isinstance(value, Mapping) and "name" not in map(str.lower, map(str, value)):
             value = {"name": default and default.name, **value}
-        named = (
+        given = (
             {str(key).lower(): item for key, item in value.items()} if isinstance(value, Mapping) else {"name": value}
         )
-        if default is None and str(named["name"]).lower() == "none":
-            if named["name"] is None and len(named) > 1:
+        if default is None and str(given["name"]).lower() == "none":
+            if given["name"] is None and len(given) > 1:
                 raise VmflError(f"needs a name, which is one of {', '.join(CHOICES[info.field_name][2])}")
             return None
         return choose(value, *CHOICES[info.field_name])
