@@ -78,7 +78,7 @@ def _samples(source: str, x: list[Any], y: list[Any]) -> Split:
         return characters.next_characters(source, x, y)
     inputs = as_array(x, f"{source}, x")
     if inputs.dtype.kind not in "biuf" and not is_picture:
-        raise VmflError(f"{source}: x holds text whose labels are not its next characters; turn it into token ids")
+        raise VmflError(f"{source}: x holds text where numbers belong; if it is words, turn it into token ids")
     with np.errstate(over="ignore"):  # a value that is too large is refused with the other checks
         inputs = inputs.astype(np.float32) if inputs.dtype.kind == "f" else inputs
     return Split(source, inputs, as_labels(y, f"{source}, y"))
