@@ -63,7 +63,7 @@ def test_a_users_own_aggregator(train):
 
 
 def test_a_cohort_too_small_for_f_leaves_the_model_as_it_was(train):
-    result = train({"deadline": 2, "speeds.sigma": 0}, toy(UPDATES, sizes=[1, 1, 1, 1, 3], aggregator="krum"))
+    result = train({"deadline": 2, "speeds": "constant"}, toy(UPDATES, sizes=[1, 1, 1, 1, 3], aggregator="krum"))
     assert (weight(result), result.summary["skipped_steps"]) == (0, 1)
     with pytest.raises(vmfl.VmflError, match="needs 7 updates to stand 2 faulty"):
         train(config=toy(UPDATES, aggregator={"name": "krum", "f": 2}))
@@ -148,7 +148,7 @@ def test_qsgd():
 
 def asynchronous(targets, sizes, asynchrony, rounds, **settings):
     """A client takes as long as it has samples."""
-    config = toy(targets, sizes, asynchrony=asynchrony, rounds=rounds, speeds={"sigma": 0}, **settings)
+    config = toy(targets, sizes, asynchrony=asynchrony, rounds=rounds, speeds="constant", **settings)
     return config | {"local": {"lr": 1, "batch_size": 100}}
 
 
@@ -173,7 +173,7 @@ def test_fedasync_by_hand(train):
 
 
 def test_fedbuff_with_equal_durations_is_fedavg(train):
-    config = federation(network(), per_round=5, speeds={"sigma": 0})
+    config = federation(network(), per_round=5, speeds="constant")
     config["tasks"]["t"] |= {"weighting": "uniform"}
     settings = {"partition": "iid", "clients": 4, "per_round": 4}
     found = train(settings | {"asynchrony": {"name": "fedbuff", "buffer": 4}}, config)

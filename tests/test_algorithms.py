@@ -226,7 +226,7 @@ def test_bytes_count_what_is_sent_and_take_time(train):
         ("fedper", shared, shared),
         ("local-only", 0, 0),
     ]:
-        settings = {"rounds": 2, "speeds": {"name": "lognormal", "sigma": 0}, "devices.bandwidth": 10}
+        settings = {"rounds": 2, "speeds": "constant", "devices.bandwidth": 10}
         result = train(settings, federation(network(), algorithm=name))
         assert result.metrics[["bytes_down", "bytes_up"]].values.tolist() == [[3 * down, 3 * up], [6 * down, 6 * up]]
         work = [2 * SIZES[client] for client in result.selections["client"]]

@@ -18,7 +18,7 @@ from PIL import Image
 import vmfl
 from vmfl.cli import main
 from vmfl.config import grid, loading
-from vmfl.config.schema import Config, Local, Task
+from vmfl.config.schema import CHOICES, Config, Local, Task
 from vmfl.engine.fast import ACCELERATIONS
 from vmfl.policies import POLICIES
 
@@ -122,6 +122,13 @@ def test_every_setting_is_documented():
     assert not [
         key for name, policy in POLICIES.items() for key in (name, *policy.model_fields) if f"`{key}`" not in methods
     ]
+
+
+@pytest.mark.parametrize("key", ["algorithm", "aggregator", "faulty", "compression", "asynchrony"])
+def test_every_method_and_its_settings_are_documented(key):
+    page = PAGES["algorithms.md" if key == "algorithm" else "updates.md"].read_text("utf-8")
+    words = [word for name, choice in CHOICES[key][2].items() for word in (name, *choice.model_fields)]
+    assert not [word for word in words if f"`{word}" not in page]
 
 
 def test_imports_go_down_the_architectures_table():

@@ -25,7 +25,7 @@ def test_the_accountants_values():
 def test_clipping_by_hand(train):
     """Two of the four clients are too slow, and the sum is divided by four all the same."""
     config = toy([[3, 4], [0, 0.5], [9, 9], [9, 9]], sizes=[1, 2, 9, 9], privacy={"clip": 1, "noise": 0})
-    result = train({"deadline": 5, "speeds.sigma": 0, "local.batch_size": 9}, config)
+    result = train({"deadline": 5, "speeds": "constant", "local.batch_size": 9}, config)
     assert weight(result) == approx([0.15, 0.325]) and "epsilon" not in result.metrics
 
 

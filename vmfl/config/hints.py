@@ -3,9 +3,11 @@
 from difflib import get_close_matches
 
 from vmfl.config.schema import CHOICES, Config, Task
+from vmfl.transforms.privacy import Privacy
 from vmfl.utils.choices import Choice, Settings
 from vmfl.utils.errors import UnknownName
 
+_WHERE = {"schedule": "local.schedule"}  # the choices that are not at the top level
 _OTHER_WORDS = {
     "learning_rate": "lr",
     "local_lr": "lr",
@@ -19,12 +21,11 @@ _OTHER_WORDS = {
 def hint(error: UnknownName) -> str | None:
     """Advice that is better than the nearest spelling in the same place, if there is any."""
     name = error.name.lower().replace("-", "_")
-    if name == "fedprox":
-        return "FedProx is a term of the clients' loss: set local.prox_mu, as in local.prox_mu=0.01"
     if error.kind == "key":
         return _for_key(name, error.place.rpartition(".")[2])
     keys = [key for key, (*_, known) in CHOICES.items() if error.name.lower() in known]
-    return f"did you mean {keys[0]}={error.name.lower()}?" if keys else None
+    advice = " or ".join(f"{_WHERE.get(key, key)}={error.name.lower()}" for key in keys)
+    return f"did you mean {advice}?" if keys else None
 
 
 def _for_key(name: str, section: str) -> str | None:
@@ -50,6 +51,11 @@ def _dotted_keys() -> list[str]:
         if isinstance(field.default, Settings) and not isinstance(field.default, Choice):
             keys += [f"{section}.{name}" for name in type(field.default).model_fields]
     keys += [f"tasks.NAME.{name}" for name in Task.model_fields if name not in Config.model_fields]
-    for section in sorted(CHOICES):
-        keys += [f"{section}.{name}" for kind in CHOICES[section][2].values() for name in kind.model_fields]
+    keys += [f"privacy.{name}" for name in Privacy.model_fields]
+    for section in dict.fromkeys(["partition", *CHOICES]):
+        keys += [
+            f"{_WHERE.get(section, section)}.{name}"
+            for kind in CHOICES[section][2].values()
+            for name in kind.model_fields
+        ]
     return [key for key in dict.fromkeys(keys) if key != "partition.seed"]

@@ -10,6 +10,7 @@ from vmfl.config.schema import Config
 from vmfl.data.feed import upload
 from vmfl.simulation.population import Population
 from vmfl.transforms import accounting
+from vmfl.utils.extras import import_extra
 
 if TYPE_CHECKING:
     from vmfl.simulation.run import State
@@ -40,7 +41,7 @@ class PrivateSums:
         """On a public schedule, a client might train in every round."""
         settings = self.settings
         if settings.noise != 0:
-            accounting.require_opacus()
+            import_extra("opacus", "privacy", "privacy's accountant")
         noise = settings.noise
         if noise is None:
             noise = accounting.noise_for(settings.epsilon, self.sampling, self._chance, self._rounds, settings.delta)

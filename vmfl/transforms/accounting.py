@@ -23,13 +23,6 @@ _ORDERS = [*range(2, 65), 80, 96, 128, 192, 256, 512]  # of the Renyi divergence
 _MOST_FOR_PRV = 100  # a larger epsilon protects nobody, and would take the numerical accountant long
 
 
-def require_opacus() -> None:
-    try:
-        import opacus  # noqa: F401
-    except ImportError:
-        raise VmflError('privacy needs the accountant of Opacus: pip install ".[privacy]" in vmfl\'s folder') from None
-
-
 @lru_cache(maxsize=4096)
 def epsilon(sampling: Sampling, noise: float, chance: float, rounds: int, delta: float, tight: bool = True) -> float:
     """With `public`, `rounds` counts one client's own. Unless `tight`, a quicker and looser bound may be given."""
