@@ -70,7 +70,10 @@ def test_the_commands_work_together(vmfl, tmp_path):
         ("train --set local.rounds=2", "'rounds' belongs at the top level"),
         ("train --set server.momentum=0.9", "a setting of server fedavgm"),
         ("train --set server=fedprox", "did you mean algorithm=fedprox?"),
-        ("train --set tasks.digits.server=FedProx", "tasks.digits.server: unknown server rule 'FedProx': FedProx is"),
+        (
+            "train --set tasks.digits.server=FedProx",
+            "tasks.digits.server: unknown server rule 'FedProx': did you mean algorithm=fedprox?",
+        ),
         ("train --policy fedavg", "did you mean server=fedavg or algorithm=fedavg?"),
         ("train --per-round 41", "per_round is 41, but there are only 40 clients"),
         ("train --set local.lr", "expected KEY=VALUE"),

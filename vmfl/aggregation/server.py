@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 from pydantic import Field, model_validator
 
@@ -19,6 +19,8 @@ State = dict[str, "Tensor"]
 class ServerRule(Choice):
     """Two pure functions over flat vectors of parameters. `step` is not called in a round without any update."""
 
+    takes_stacks: ClassVar[bool] = False  # it works entry by entry, so also on [runs, parameters]; not inherited
+
     def init(self, params: Tensor) -> State:
         return {}
 
@@ -31,6 +33,7 @@ class FedAvg(ServerRule):
     """The mean of the clients' models (McMahan et al., 2017)."""
 
     name = "fedavg"
+    takes_stacks = True
     lr: float = Field(1, gt=0)
 
     def step(self, state: State, params: Tensor, update: Tensor) -> tuple[State, Tensor]:
@@ -41,6 +44,7 @@ class FedAvgM(ServerRule):
     """Server momentum: heavy ball, Nesterov or dampened (Hsu et al., 2019)."""
 
     name = "fedavgm"
+    takes_stacks = True
     lr: float = Field(1, gt=0)
     momentum: float = Field(0.9, ge=0, lt=1)
     nesterov: bool = False
@@ -84,6 +88,7 @@ class FedAdagrad(_Adaptive):
     """Adagrad on the server (Reddi et al., 2021)."""
 
     name = "fedadagrad"
+    takes_stacks = True
     beta1: float = Field(0, ge=0, lt=1)
 
     def second_moment(self, old: Tensor, square: Tensor) -> Tensor:
@@ -94,6 +99,7 @@ class FedAdam(_Adaptive):
     """Adam on the server (Reddi et al., 2021)."""
 
     name = "fedadam"
+    takes_stacks = True
     beta2: float = Field(0.99, ge=0, lt=1)
 
     def second_moment(self, old: Tensor, square: Tensor) -> Tensor:
@@ -104,6 +110,7 @@ class FedYogi(FedAdam):
     """Yogi on the server (Reddi et al., 2021)."""
 
     name = "fedyogi"
+    takes_stacks = True
 
     def second_moment(self, old: Tensor, square: Tensor) -> Tensor:
         return old - (1 - self.beta2) * square * (old - square).sign()

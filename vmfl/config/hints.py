@@ -39,6 +39,8 @@ def _for_key(name: str, section: str) -> str | None:
     if not section and not get_close_matches(name, Config.model_fields):
         name = next(iter(get_close_matches(name, [key.rpartition(".")[2] for key in keys], cutoff=0.8)), name)
     found = [key for key in keys if name in (key.rpartition(".")[2], key.replace(".", "_"))]
+    general = [key for key in found if key.partition(".")[0] != "algorithm" and ".schedule." not in key]
+    found = general or found  # one that only some algorithm or schedule has is the less likely
     if found == [name] and section:
         return f"'{name}' belongs at the top level"
     return "did you mean " + " or ".join(f"'{key}'" for key in found[:2]) + "?" if found else None

@@ -29,6 +29,16 @@ _BLOCK_BYTES = {"cpu": 2**24, "cuda": 2**30}  # of the weights and the activatio
 Models = Callable[[np.ndarray], Tensors]  # from some clients to their tensors, [clients or 1, ...]
 
 
+def rows_of(tensors: Tensors) -> Models:
+    """For tensors with a row for each client."""
+
+    def models(clients: np.ndarray) -> Tensors:
+        index = upload(clients, next(iter(tensors.values())).device)
+        return {name: tensor.index_select(0, index) for name, tensor in tensors.items()}
+
+    return models
+
+
 class OwnScorer:
     """Clients of similar size are padded to one. If that gives other outputs than the plain module, it uses that."""
 

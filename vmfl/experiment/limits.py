@@ -1,5 +1,9 @@
 """Estimates of memory, by which a job is refused before it allocates."""
 
+import os
+
+import torch
+
 from vmfl.config.schema import Config
 from vmfl.data.partitions import Replacement
 from vmfl.simulation.method import Method
@@ -7,10 +11,20 @@ from vmfl.simulation.refusals import ROW_COPIES
 from vmfl.simulation.run import clients_that_train
 from vmfl.utils.memory import available, gibibytes, require
 
-__all__ = ["available", "client_bytes", "gibibytes", "method_bytes", "model_bytes", "require", "schedule_bytes"]
+__all__ = [
+    "available",
+    "client_bytes",
+    "gibibytes",
+    "method_bytes",
+    "model_bytes",
+    "most_runs",
+    "require",
+    "schedule_bytes",
+]
 
 _PAIR_BYTES = 320  # for a client and a task: the view, the state, a policy's state and their temporaries
 _MODEL_COPIES = 8  # for each run: the weights, the server's state, the sums and their temporaries
+_RUN_BYTES = 2**20  # for its settings, its logs and its modules
 _ROW_BYTES = 120  # for each sample that a lane processes in a round: its place in the schedule
 
 
@@ -34,6 +48,13 @@ def method_bytes(config: Config, method: Method) -> int:
     tuned = 3 * config.clients * size * (method.tuning is not None)
     versions = config.concurrency(config.clients) * size // cohort * 4 if config.asynchrony else 0
     return kept + replies + tuned + versions
+
+
+def most_runs(each: int, device: torch.device) -> int:
+    """How many runs of `each` bytes a stack may hold. Each also keeps a file open, for its folder's lock."""
+    memory = min(available(), torch.cuda.mem_get_info(device)[1]) if device.type == "cuda" else available()
+    open_files = os.sysconf("SC_OPEN_MAX") if os.name == "posix" else 512
+    return min(memory // 2 // (each + _RUN_BYTES), open_files * 3 // 4)
 
 
 def schedule_bytes(samples: int) -> int:

@@ -17,8 +17,6 @@ from vmfl.simulation.run import Run
 from vmfl.simulation.task import SharedTask, about
 from vmfl.utils.errors import VmflError
 
-MOST_STACKED = 64
-
 
 class Member(NamedTuple):
     config: Config
@@ -99,7 +97,7 @@ def group(
     stacks = []
     for key, together in groups.items():
         each = max(_run_bytes(member.config, shared[key], training) for member in together)
-        size = max(1, min(MOST_STACKED, limits.available() // 2 // each, -(-len(members) // max(workers, 1))))
+        size = max(1, min(limits.most_runs(each, shared[key][0].device), -(-len(members) // max(workers, 1))))
         size = -(-len(together) // -(-len(together) // size))
         data = sum(task.arrays.x_train.nbytes + task.arrays.x_test.nbytes for task in shared[key])
         for batch in (together[first : first + size] for first in range(0, len(together), size)):

@@ -11,6 +11,8 @@ from torch import Tensor
 from vmfl.policies.protocol import Cohort, Plan, State, View
 from vmfl.utils.errors import VmflError
 
+BY_TASK = ("quorum", "scale")  # the entries of a plan that have a value for each task
+
 
 def cohort(given: Any, view: View) -> Cohort:
     def refuse(reason: str) -> VmflError:
@@ -46,7 +48,7 @@ def plan(given: Any, members: int, samples: int, tasks: int) -> Plan:
     for name, value in given._asdict().items():
         if value is None or name == "partial":
             continue
-        length = {"keep": samples, "quorum": tasks}.get(name, members)
+        length = tasks if name in BY_TASK else samples if name == "keep" else members
         dtype = {"keep": torch.bool, "quorum": torch.int64, "group": torch.int64}.get(name)
         if not isinstance(value, Tensor) or value.shape != (length,) or dtype not in (None, value.dtype):
             raise VmflError(f"invalid plan: {name} must be a {dtype or 'real'} tensor of shape ({length},)")
@@ -74,7 +76,7 @@ def state(given: Any, owner: str) -> State:
 def server_step(given: Any, old: Tensor) -> tuple[State, Tensor]:
     if not (isinstance(given, tuple) and len(given) == 2 and getattr(given[1], "shape", None) == old.shape):
         raise VmflError(f"a server rule's step must return (state, parameters of shape {tuple(old.shape)})")
-    return state(given[0], "server rule"), given[1].float()
+    return state(given[0], "server rule"), given[1].to(old.dtype)
 
 
 @contextmanager

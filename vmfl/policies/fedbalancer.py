@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from vmfl.policies import tools
+from vmfl.policies import padded, tools
 from vmfl.policies.oort import Explorer, task_means
 from vmfl.policies.protocol import Cohort, Feedback, Plan, Probe, Samples, State, View
 from vmfl.utils.keys import Key
@@ -53,8 +53,8 @@ class FedBalancer(Explorer):
     def preferred_duration(self, state: State, view: View, task: int) -> Tensor:
         return state["first_deadline"][task]
 
-    def explore(self, reward: Tensor, duration: Tensor, allowed: Tensor, count: int, key: Key) -> Tensor:
-        return tools.top(-duration, allowed, count)
+    def explore(self, reward: Tensor, duration: Tensor, allowed: Tensor, seats: int, count: Tensor, key: Key) -> Tensor:
+        return padded.top(-duration, allowed, seats, count)
 
     def deadlines(self, state: State, view: View, cohort: Cohort) -> Tensor:
         """[tasks]: between the times at which clients finish most densely with one epoch, and with all."""

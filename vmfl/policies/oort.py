@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from vmfl.policies import tools
-from vmfl.policies.protocol import Cohort, Feedback, Plan, Policy, Samples, State, View
+from vmfl.policies import padded, tools
+from vmfl.policies.protocol import Cohort, Feedback, PaddedPolicy, Plan, Samples, State, View
 from vmfl.utils.keys import Key
 from vmfl.utils.lazy import torch
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-class Explorer(Policy):
+class Explorer(PaddedPolicy):
     """The selection that Oort and FedBalancer share: draw among the best known clients, and try some new ones."""
 
     needs_training = True
@@ -37,9 +37,10 @@ class Explorer(Policy):
         raise NotImplementedError
 
     def utility(self, reward: Tensor, allowed: Tensor) -> Tensor:
-        return reward.minimum(tools.quantile(reward[allowed], self.clip))
+        return reward.minimum(padded.quantile(reward, allowed, self.clip))
 
-    def explore(self, reward: Tensor, duration: Tensor, allowed: Tensor, count: int, key: Key) -> Tensor:
+    def explore(self, reward: Tensor, duration: Tensor, allowed: Tensor, seats: int, count: Tensor, key: Key) -> Tensor:
+        """[seats]: at most `count` of the allowed clients."""
         raise NotImplementedError
 
     def init(self, view: View) -> State:
@@ -54,29 +55,36 @@ class Explorer(Policy):
         staleness = (0.1 * math.log(view.round) / last).sqrt()
         return (self.utility(reward, allowed) + staleness) * penalty, reward * penalty
 
-    def select(self, state: State, view: View, key: Key) -> Cohort:
-        quotas = tools.quotas(view)
+    def select_padded(self, state: State, view: View, key: Key) -> Cohort:
+        """The tasks choose in turn, among the clients that are still free."""
+        quotas, free, parts = tools.quotas(view), torch.ones_like(view.eligible[:, 0]), []
+        for task in ((view.round + turn) % len(quotas) for turn in range(len(quotas))):
+            allowed, wanted = view.eligible[:, task] & free, self.wanted(quotas[task])
+            clients = self._for_task(state, view, task, allowed, wanted, key.split(task))
+            free = padded.without(free, clients)
+            parts.append(Cohort(clients, torch.full_like(clients, task)))
+        return padded.fill(view, padded.packed(tools.join(*parts), sum(map(self.wanted, quotas))), key)
 
-        def choose(task: int, allowed: Tensor) -> Tensor:
-            wanted, draws = self.wanted(quotas[task]), key.split(task)
-            if view.round == 1 or not allowed.any():
-                return tools.uniform(allowed, wanted, draws)
-            scores, reward = self.scores(state, view, task, allowed)
-            known = allowed & (state["last"][:, task] > 0)
-            new = allowed & ~known
-            share = max(self.exploration * self.exploration_decay**view.round, self.exploration_min)
-            count = int(wanted * (1 - share * bool(new.any())) + 1e-9)
-            best = tools.top(scores, known, count + 1)
-            pool = (known & (scores >= self.cutoff * scores[best[-1:]].sum())).nonzero()[:, 0]
-            chosen = _drawn(pool, scores, count, draws.split("exploit"))
-            tried = self.explore(reward, state["duration"][:, task], new, wanted - len(chosen), draws.split("explore"))
-            chosen = torch.cat([chosen, tried])
-            if len(chosen) == wanted:
-                return chosen
-            return torch.cat([chosen, tools.uniform(allowed.index_fill(0, chosen, False), wanted - len(chosen), draws)])
+    def _for_task(self, state: State, view: View, task: int, allowed: Tensor, wanted: int, key: Key) -> Tensor:
+        """At most `wanted` clients, in any of the seats."""
+        if view.round == 1 or not wanted:
+            return padded.uniform(allowed, wanted, key)
+        scores, reward = self.scores(state, view, task, allowed)
+        known = allowed & (state["last"][:, task] > 0)
+        new = allowed & ~known
+        share = max(self.exploration * self.exploration_decay**view.round, self.exploration_min)
+        count = torch.where(new.any(), int(wanted * (1 - share) + 1e-9), wanted)
 
-        order = [(view.round + task) % len(quotas) for task in range(len(quotas))]
-        return tools.fill(view, tools.task_by_task(view, order, choose), key)
+        # Known clients whose score is near enough to the best ones' are drawn in proportion to it.
+        best = padded.top(scores, known, wanted + 1, count + 1)
+        pool = known & (scores >= self.cutoff * scores[best].where(best >= 0, torch.inf).min())
+        luck = tools.gumbel(torch.zeros_like(scores), key.split("exploit"))[pool.cumsum(0) - 1]
+        chosen = padded.top(scores.log() + luck, pool, wanted, count)
+
+        durations, left = state["duration"][:, task], wanted - padded.taken(chosen)
+        chosen = torch.cat([chosen, self.explore(reward, durations, new, wanted, left, key.split("explore"))])
+        others = padded.uniform(padded.without(allowed, chosen), wanted, key, wanted - padded.taken(chosen))
+        return torch.cat([chosen, others])
 
     def rewarded(self, state: State, view: View, feedback: Feedback, reward: Tensor, reported: Tensor) -> State:
         """Record the rewards of those that `reported` one. The others get their task's mean over completed clients."""
@@ -94,6 +102,7 @@ class Oort(Explorer):
     """Statistical utility x a penalty on slow clients, with a pacer, decaying exploration and over-commit."""
 
     name = "oort"
+    takes_stacks = True
     overcommit: float = Field(1.3, ge=1)
     exploration_window: int = Field(5, ge=1)
     percentile: float = Field(30, gt=0, le=100)
@@ -109,19 +118,22 @@ class Oort(Explorer):
         return int(self.overcommit * quota + 1e-9)
 
     def preferred_duration(self, state: State, view: View, task: int) -> Tensor:
-        return tools.quantile(state["duration"][view.sizes[:, task] > 0, task], float(state["percentile"][task]) / 100)
+        return padded.quantile(state["duration"][:, task], view.sizes[:, task] > 0, state["percentile"][task] / 100)
 
     def utility(self, reward: Tensor, allowed: Tensor) -> Tensor:
-        least, most = reward[allowed].aminmax()
+        least, most = reward.where(allowed, torch.inf).min(), reward.where(allowed, -torch.inf).max()
         return (super().utility(reward, allowed) - 0.999 * least) / (most - 0.999 * least).clamp_min(1e-4)
 
-    def explore(self, reward: Tensor, duration: Tensor, allowed: Tensor, count: int, key: Key) -> Tensor:
-        return _drawn(tools.top(reward, allowed, self.exploration_window * count), reward, count, key)
+    def explore(self, reward: Tensor, duration: Tensor, allowed: Tensor, seats: int, count: Tensor, key: Key) -> Tensor:
+        window = self.exploration_window
+        pool = padded.top(reward, allowed, min(window * seats, len(reward)), window * count)
+        places = padded.top(tools.gumbel(reward[pool].log(), key), pool >= 0, seats, count)
+        return pool[places].where(places >= 0, -1)
 
     def plan(self, state: State, view: View, cohort: Cohort, samples: Samples | None, key: Key) -> Plan:
-        if len(cohort.clients) <= view.slots:
-            return Plan()
-        return Plan(quorum=torch.tensor(tools.quotas(view)))
+        """A cohort that does not exceed the slots is awaited whole."""
+        quotas = torch.stack([view.counts.new_full((), quota) for quota in tools.quotas(view)])
+        return Plan(quorum=quotas.where(padded.taken(cohort.clients) > view.slots, view.slots + 1))
 
     def observe(self, state: State, view: View, feedback: Feedback) -> State:
         cohort = feedback.cohort
@@ -140,11 +152,6 @@ class Oort(Explorer):
             percentile = torch.where(change <= 0.1 * before, (percentile + self.pacer_step).clamp_max(100), lowered)
         state = self.rewarded(state, view, feedback, reward, feedback.completed)
         return state | {"history": history, "percentile": percentile}
-
-
-def _drawn(pool: Tensor, weights: Tensor, count: int, key: Key) -> Tensor:
-    """Without replacement, in proportion to the pool's `weights`."""
-    return pool[tools.gumbel(weights[pool].log(), key).argsort(descending=True)[:count]]
 
 
 def task_means(view: View, tasks: Tensor, values: Tensor, counted: Tensor) -> Tensor:

@@ -65,6 +65,7 @@ class Plan(NamedTuple):
     weight: Tensor | None = None  # [cohort]: an update is summed times weight x (its training loss) ** loss_power
     loss_power: Tensor | None = None  # [cohort]
     group: Tensor | None = None  # [cohort] int64: which model from `send` it starts from, and which sum it joins
+    scale: Tensor | None = None  # [tasks]: a factor on the combined update, before the server rule
 
 
 class Updates(NamedTuple):
@@ -93,6 +94,7 @@ class Policy(Choice):
     """Pure functions over state tensors: no mutation, no I/O, no loop over clients. Only `select` is required."""
 
     needs_training: ClassVar[bool] = False  # its selection reads losses, so `vmfl schedule` cannot run it
+    needs_plan: ClassVar[bool] = True  # False lets an asynchronous server, which has no use for a plan, select by it
     # How it draws clients, if no data has a say in that: see `transforms/accounting.py`. It is not inherited.
     sampling: ClassVar[Literal["poisson", "uniform", "public"] | None] = None
 
@@ -119,3 +121,21 @@ class Policy(Choice):
 
     def observe(self, state: State, view: View, feedback: Feedback) -> State:
         return state
+
+
+class PaddedPolicy(Policy):
+    """A policy that selects into a fixed number of *seats*. An empty seat has the client -1.
+
+    A class that sets `takes_stacks` has no shape or branch that depends on a tensor's values, in `select_padded`,
+    `plan` or `observe`, and those two accept empty seats. vmfl then vmaps it over the runs of a sweep.
+    """
+
+    takes_stacks: ClassVar[bool] = False  # it is not inherited
+
+    def select_padded(self, state: State, view: View, key: Key) -> Cohort:
+        raise NotImplementedError
+
+    def select(self, state: State, view: View, key: Key) -> Cohort:
+        clients, tasks = self.select_padded(state, view, key)
+        taken = (clients >= 0).nonzero()[:, 0]
+        return Cohort(clients[taken], tasks[taken])

@@ -14,10 +14,14 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
+def ranked(scores: Tensor, allowed: Tensor) -> Tensor:
+    """Scores by which NaN comes after any number, and what is not allowed comes last."""
+    return torch.where(allowed, scores.double().nan_to_num(nan=torch.finfo(torch.float64).min), -torch.inf)
+
+
 def top(scores: Tensor, allowed: Tensor, count: int) -> Tensor:
     """The allowed clients with the highest scores, best first, at most `count`. NaN ranks last; ties go by id."""
-    scores = torch.where(allowed, scores.double().nan_to_num(nan=torch.finfo(torch.float64).min), -torch.inf)
-    count = min(count, int(allowed.count_nonzero()))
+    scores, count = ranked(scores, allowed), min(count, int(allowed.count_nonzero()))
     if len(scores) <= 512 or count <= 0:
         return scores.argsort(descending=True, stable=True)[: max(count, 0)]
     best, clients = scores.topk(min(count + 1, len(scores)))
@@ -40,17 +44,15 @@ def gumbel(log_weights: Tensor, key: Key) -> Tensor:
 
 def best_task(view: View, clients: Tensor, scores: Tensor) -> Cohort:
     """Give each client the eligible task with its highest score, of `scores` [clients given, tasks]."""
-    finite = scores.double().nan_to_num(nan=torch.finfo(torch.float64).min)
-    return Cohort(clients, torch.where(view.eligible[clients], finite, -torch.inf).argmax(1))
+    return Cohort(clients, ranked(scores, view.eligible[clients]).argmax(1))
 
 
 def deal(view: View, clients: Tensor, key: Key) -> Cohort:
     """Deal the tasks out in turn, going on from the last round. A client without data for its task gets another."""
     tasks = view.eligible.shape[1]
     dealt = (torch.arange(len(clients), device=clients.device) + (view.round - 1) * view.slots) % tasks
-    cohort = Cohort(clients, dealt)
-    if bool(cohort.of(view.eligible).all()):
-        return cohort
+    if tasks == 1:
+        return Cohort(clients, dealt)
     return best_task(view, clients, key.split("deal").uniform(len(clients), tasks) + one_hot(dealt, tasks))
 
 
@@ -107,7 +109,9 @@ def water_fill(weights: Tensor, caps: Tensor, total: float) -> Tensor:
 
 def put(table: Tensor, cohort: Cohort, values: Tensor, where: Tensor | None = None) -> Tensor:
     """A copy of `table` [clients, tasks] with the cohort's entries replaced, or only those `where`."""
-    return table.index_put(tuple(cohort), values if where is None else torch.where(where, values, cohort.of(table)))
+    values = values if where is None else torch.where(where, values, cohort.of(table))
+    spare = torch.cat([table, table[:1]])  # the last row is for the empty seats of a padded cohort
+    return spare.index_put_(tuple(cohort), values)[:-1]
 
 
 def one_hot(index: Tensor, size: int) -> Tensor:
@@ -115,7 +119,7 @@ def one_hot(index: Tensor, size: int) -> Tensor:
 
 
 def sums_by(index: Tensor, values: Tensor, size: int) -> Tensor:
-    return values.new_zeros(size, dtype=torch.float64).index_put_((index,), values.double(), accumulate=True)
+    return values.new_zeros(size, dtype=torch.float64).index_put((index,), values.double(), accumulate=True)
 
 
 def quantile(values: Tensor, share: float) -> Tensor:

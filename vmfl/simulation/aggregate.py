@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,19 +11,21 @@ from torch import Tensor
 
 from vmfl.aggregation import rows as cohort_rows
 from vmfl.aggregation.protocol import FAR
+from vmfl.aggregation.server import ServerRule
 from vmfl.algorithms.params import Params
 from vmfl.algorithms.protocol import Replies
 from vmfl.data.feed import upload
 from vmfl.engine.model import Weights, unflatten
 from vmfl.policies import checks
-from vmfl.policies.protocol import Updates
+from vmfl.policies.protocol import Policy, Updates
 from vmfl.simulation.clock import Status
 from vmfl.simulation.method import Method
-from vmfl.simulation.records import Piece, Played, Returned
-from vmfl.simulation.run import State
+from vmfl.simulation.peers import grouped
+from vmfl.simulation.records import Piece, Played, Returned, Totals, failing
+from vmfl.simulation.run import Run, State
 from vmfl.utils import keys
 from vmfl.utils.errors import VmflError
-from vmfl.utils.nested import tensors_like, with_tensors
+from vmfl.utils.nested import stacked, tensors_like, unstacked, with_tensors
 
 PATIENCE = 3  # a task has diverged once every update is not finite in this many rounds in a row
 
@@ -33,23 +36,71 @@ class _Aggregate(NamedTuple):
     changed: Mapping[str, Any] = {}  # the task's entries in the state's lists, by their names
 
 
-def aggregate(returned: Returned) -> Played:
+def aggregate(returned: Sequence[Returned]) -> tuple[list[Played], list[Totals]]:
     """Eq. 1 and the server's step. A task without a finite update keeps its model and its optimiser's state."""
-    run, state, diverged = returned.run, returned.assignment.selection.state, False
-    for task in range(len(run.tasks)) if run.privacy else returned.sums:  # with privacy, an empty round gets noise too
-        own = returned.assignment.work.tasks == task
-        counted = own & (returned.weight > 0)
-        if not (counted.any() or run.privacy):
-            failed = bool((returned.status[own] == Status.diverged).any())
-            state = _with(state, task, failing=state.failing[task] + failed)
-        elif found := _aggregated(returned, state, task, counted):
-            state = _stepped(returned, state, task, counted, found)
-            diverged |= not bool(state.params[task].sum().isfinite())
-        else:  # the cohort was too small for the aggregator, so its clients keep their old state too
-            run.stores[task].staged = []
-            state = replace(state, skipped_steps=state.skipped_steps + 1)
-    diverged |= max(state.failing) >= min(PATIENCE, run.config.rounds)
-    return Played(run, returned, state, diverged, row={})
+    states, totals = {id(one.run): one.assignment.selection.state for one in returned}, list[Totals]()
+    for task in range(len(returned[0].run.tasks) if returned and returned[0].run.training else 0):
+        ordinary = []
+        for one in returned:
+            run, state, own = one.run, states[id(one.run)], one.assignment.work.tasks == task
+            counted = own & (one.weight > 0)
+            if not (counted.any() or run.privacy):  # with privacy, an empty round gets noise too
+                failed = bool((one.status[own] == Status.diverged).any())
+                states[id(run)] = _with(state, task, failing=state.failing[task] + failed)
+            elif _is_ordinary(run, task):
+                ordinary.append((one, state, one.weight @ counted))
+            else:
+                with failing(run):
+                    states[id(run)] = _in_its_own_way(one, state, task, counted)
+                    totals.append(Totals([run], states[id(run)].params[task].sum(0, keepdim=True)))
+        for group in grouped(ordinary, partial(_server_rule, task)):
+            runs, (stepped, sums) = [one.run for one, *_ in group], _together(group, task)
+            states |= zip(map(id, runs), stepped, strict=True)
+            totals.append(Totals(runs, sums))
+
+    def played(one: Returned) -> Played:
+        state = states[id(one.run)]
+        return Played(one.run, one, state, max(state.failing) >= min(PATIENCE, one.run.config.rounds), row={})
+
+    return [played(one) for one in returned if not one.run.error], totals
+
+
+def _server_rule(task: int, entry: tuple[Returned, State, float]) -> ServerRule:
+    return entry[0].run.rules[task].server
+
+
+def _is_ordinary(run: Run, task: int) -> bool:
+    """Whether a built-in server rule gets the weighted mean of one group's updates."""
+    method = run.methods[task]
+    changed = run.privacy or run.config.asynchrony or method.keeps_rows or method.private or method.has("combine")
+    return run.rules[task].server.declares("takes_stacks") and not (
+        changed or run.policy.overrides(Policy, "send", "combine")
+    )
+
+
+def _together(group: Sequence[tuple[Returned, State, float]], task: int) -> tuple[list[State], Tensor]:
+    """Ordinary runs with one server rule, each with its state and total weight, as tensors [runs, ...]."""
+    run, weights = group[0][0].run, np.array([weight for *_, weight in group])
+    scales = np.array(
+        [1.0 if one.assignment.plan.scale is None else one.assignment.plan.scale[task] for one, *_ in group]
+    )
+    total, scale = upload(np.array([weights, scales]), run.device)[..., None]
+    own_sums = [one.sums[task] for one, *_ in group]
+    sums = Weights(*map(torch.cat, zip(*own_sums, strict=True))) if group[1:] else own_sums[0]
+    params, buffers, servers = stacked([(*state.weights(task), state.servers[task]) for _, state, _ in group])
+    servers, params = run.rules[task].server.step(servers, params, sums.params.div_((total / scale).to(params.dtype)))
+    rows = unstacked((params, buffers + sums.buffers / total, servers), len(group))
+    return [
+        _with(state, task, params=own[0], buffers=own[1], servers=own[2], failing=0, updated=True)
+        for (_, state, _), own in zip(group, rows, strict=True)
+    ], params.sum(1)
+
+
+def _in_its_own_way(returned: Returned, state: State, task: int, counted: np.ndarray) -> State:
+    if found := _aggregated(returned, state, task, counted):
+        return _stepped(returned, state, task, counted, found)
+    returned.run.stores[task].staged = []  # the cohort was too small for the aggregator, so its clients' state stays
+    return replace(state, skipped_steps=state.skipped_steps + 1)
 
 
 def _with(state: State, task: int, **entries: Any) -> State:
@@ -132,7 +183,7 @@ def _robust(returned: Returned, state: State, task: int, members: np.ndarray, ro
         raise VmflError(f"an aggregator must return (state, an update of shape {tuple(updates.shape[1:])})")
     buffers = state.buffers[task]
     if rows.buffers.numel():
-        sent = assignment.sent[task].buffers[upload(assignment.group[members], run.device)]
+        sent = torch.atleast_2d(assignment.sent[task].buffers)[upload(assignment.group[members], run.device)]
         buffers = cohort_rows.median(sent + _widened(rows.buffers, method, method.model.buffers))
     update = _widened(result[1].to(updates.dtype), method, method.model.params)
     return _Aggregate(update, buffers, {"aggregators": checks.state(result[0], "aggregator")})
@@ -166,6 +217,8 @@ def _stepped(returned: Returned, state: State, task: int, counted: np.ndarray, f
         )
         update = torch.cat([named[name].flatten() for name in shapes]).to(params.dtype)
         changed["algorithms"] = tensors_like(method.server_state, server)
+    if returned.assignment.plan.scale is not None:
+        update = update * float(returned.assignment.plan.scale[task])
     server, stepped = checks.server_step(run.rules[task].server.step(state.servers[task], params, update), params)
     if method.private:  # newcomers start from these entries, so they never move
         stepped, old = stepped.clone(), unflatten(params, shapes)

@@ -1,6 +1,8 @@
 """The simulated clock: how long each client's work takes, and who finishes. All on the host."""
 
+from collections.abc import Sequence
 from enum import IntEnum
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -43,7 +45,7 @@ class Work(NamedTuple):
     cost: np.ndarray  # of a sample
     transfer: np.ndarray  # bytes, down and up together
     deadline: np.ndarray
-    extra: np.ndarray | int = 0  # samples that it trains on in other phases
+    extra: np.ndarray  # samples that it trains on in other phases
 
 
 class Timeline(NamedTuple):
@@ -74,7 +76,24 @@ def play(
     work: Work, fleet: Fleet, stragglers: Stragglers, key: int, partial: bool = False, quorum: np.ndarray | None = None
 ) -> Timeline:
     """A round lasts until its last awaited client, or until the deadline that cuts one off."""
-    straggles, effort, leaves, when = keys.uniform(keys.bits(key, work.clients), np.arange(4)[:, None])
+    return play_all([work], [fleet], stragglers, [key], partial, [quorum])[0]
+
+
+def play_all(
+    works: Sequence[Work],
+    fleets: Sequence[Fleet],
+    stragglers: Stragglers,
+    run_keys: Sequence[int],
+    partial: bool,
+    quorums: Sequence[np.ndarray | None],
+) -> list[Timeline]:
+    """The rounds of several runs, with their cohorts end to end."""
+    counts = [len(one.clients) for one in works]
+    work = Work(*map(np.concatenate, zip(*works, strict=True)))
+    own_devices = ([column[one.clients] for column in fleet] for one, fleet in zip(works, fleets, strict=True))
+    fleet, everyone = Fleet(*map(np.concatenate, zip(*own_devices, strict=True))), np.arange(len(work.clients))
+    client_keys = keys.bits(np.repeat(np.array(run_keys, np.int64), counts), work.clients)
+    straggles, effort, leaves, when = keys.uniform(client_keys, np.arange(4)[:, None])
     # Partial work comes in units: epochs, or single steps if their number is fixed.
     units = np.where(work.steps > 0, work.steps, work.epochs)
     unit = full_steps(work.sizes, work.batch_size, work.epochs, work.steps) // units
@@ -83,24 +102,27 @@ def play(
 
     def time(units: np.ndarray) -> np.ndarray:
         samples = processed(units * unit, work.sizes, work.batch_size)
-        return duration(samples + work.extra, work.cost, work.transfer, fleet, work.clients)
+        return duration(samples + work.extra, work.cost, work.transfer, fleet, everyone)
 
     limit = work.deadline * (1 + 1e-9)  # work that was sized to fit must not miss by rounding
     if partial:
         transfer = time(0 * units)
         fitting = np.floor((limit - transfer) / np.maximum(time(units) - transfer, 1e-300) * units)
         units = np.clip(fitting, 1, units).astype(np.int64)
-    gone = leaves < fleet.dropout[work.clients]
+    gone = leaves < fleet.dropout
     durations = time(units) * np.where(gone, when, 1)
     dropped = gone | (straggling & stragglers.drop) | (work.sizes == 0)
     ends = np.minimum(durations, work.deadline)
     late = durations > limit
-    for task, wanted in enumerate(() if quorum is None else quorum):
-        members = np.flatnonzero(work.tasks == task)
-        returning = members[~(dropped | late)[members]]
-        if len(returning) >= wanted:
-            returning = returning[np.argsort(durations[returning], kind="stable")]
-            late[returning[wanted:]] = True
-            ends[members] = np.minimum(ends[members], ends[returning[:wanted]].max(initial=0))
+    cohorts = [slice(*edges) for edges in pairwise([0, *accumulate(counts)])]
+    for own, quorum in zip(cohorts, quorums, strict=True):
+        for task, wanted in enumerate(() if quorum is None else quorum):
+            members = everyone[own][work.tasks[own] == task]
+            returning = members[~(dropped[members] | late[members])]
+            if len(returning) >= wanted:
+                returning = returning[np.argsort(durations[returning], kind="stable")]
+                late[returning[wanted:]] = True
+                ends[members] = np.minimum(ends[members], ends[returning[:wanted]].max(initial=0))
     status = np.where(dropped, Status.dropped, np.where(late, Status.late, Status.completed))
-    return Timeline(units * unit * (status == Status.completed), durations, status, float(ends.max(initial=0)))
+    steps = units * unit * (status == Status.completed)
+    return [Timeline(steps[own], durations[own], status[own], float(ends[own].max(initial=0))) for own in cohorts]

@@ -13,6 +13,7 @@ from vmfl.engine.own_scorer import OwnScorer
 from vmfl.engine.survey import ModelProperties
 from vmfl.engine.trainer import Execution, Trained, Trainer
 from vmfl.engine.workers import Workers, usable_cores
+from vmfl.simulation.peers import Constants
 from vmfl.simulation.run import Run
 from vmfl.simulation.task import about
 
@@ -27,6 +28,7 @@ class Engines:
     trainers: list[list[Trainer]]  # for each phase of the task's algorithm
     evaluators: list[Evaluator]
     own_scorers: list[OwnScorer]
+    constants: Constants
 
     def summary(self, run: Run) -> dict[str, Any]:
         """The entries `plan` and `audit` of a run's summary."""
@@ -77,7 +79,7 @@ def running_engines(runs: Sequence[Run], plan: Mapping[str, Any]) -> Iterator[En
                     own.append(_trainer(runs, number, phase, plan.get("tasks", {}), own[0].properties if own else None))
                 held.callback(own[-1].release)
         evaluators = [Evaluator(own[method.last]) for own, method in zip(trainers, runs[0].methods, strict=False)]
-        yield Engines(workers, trainers, evaluators, [*map(OwnScorer, evaluators)])
+        yield Engines(workers, trainers, evaluators, [*map(OwnScorer, evaluators)], Constants(len(runs)))
 
 
 def _trainer(

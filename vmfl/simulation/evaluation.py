@@ -1,4 +1,4 @@
-"""Measurements of the global models: their scores on some samples, fairness, and the probes that policies ask for."""
+"""Measurements of the global models: their scores on some samples, and the probes that policies ask for."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -6,9 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from vmfl import fpc
 from vmfl.data.feed import upload
 from vmfl.data.partitions import ClientIndex
 from vmfl.engine.evaluator import Scored
@@ -16,27 +14,9 @@ from vmfl.engine.lanes import Lanes
 from vmfl.policies.protocol import Probe
 from vmfl.simulation.batchnorm import published_weights
 from vmfl.simulation.engines import Engines
-from vmfl.simulation.records import Played
 from vmfl.simulation.run import Run, State
 
 ERROR_PROBE_SAMPLES = 2000
-
-
-def score_fairness(played: Sequence[Played]) -> list[Played]:
-    """Of all runs at once, from the rows of the clients that were ever selected. Rows of zeros add nothing."""
-    if not played:
-        return []
-    tables = []
-    for one in played:
-        selected, reference = one.state.counts.any(1).nonzero()[:, 0], one.returned.assignment.selection.view.reference
-        tables.append([table.index_select(0, selected) for table in (one.state.counts, *reference)])
-    counts, *shares = (pad_sequence(list(column), batch_first=True) for column in zip(*tables, strict=True))
-    scores = torch.stack(fpc.from_counts(counts, fpc.Reference(*shares)), 1).tolist()
-    scored = []
-    for one, table, (inter, intra, mean) in zip(played, tables, scores, strict=True):
-        row = {"fpc_inter": inter, "fpc_intra": intra, "fpc_mean": mean, "coverage": len(table[0]) / len(one.run.sizes)}
-        scored.append(one._replace(row={**row, **one.row}))
-    return scored
 
 
 def probe(run: Run, probes: Collection[Probe], engines: Engines) -> State:

@@ -11,7 +11,6 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from vmfl.data.feed import upload
 from vmfl.engine.model import Weights
@@ -19,9 +18,11 @@ from vmfl.policies import checks, tools
 from vmfl.policies.protocol import Cohort, Plan
 from vmfl.simulation import clock
 from vmfl.simulation.clock import Status, Timeline
+from vmfl.simulation.peers import Peers
 from vmfl.simulation.records import Assignment, Selection
 from vmfl.simulation.run import Run, State
 from vmfl.utils.keys import Key
+from vmfl.utils.nested import stacked
 
 _MOST_LOST = 10  # times the concurrency: a round gives up after so many clients have dropped out or come late
 
@@ -146,8 +147,9 @@ def _assignment(
     for task in np.unique(tasks[steps > 0]).tolist() if run.training else ():
         own = (tasks == task) & (steps > 0)
         needed, group[own] = np.unique(version[own], return_inverse=True)
-        sent[task] = Weights(*map(torch.stack, zip(*(models[task][one] for one in needed.tolist()), strict=True)))
-    selection = Selection(run, state, probes, run.view(state), Cohort(*upload(np.array([clients, tasks]), run.device)))
+        sent[task] = Weights(*stacked([models[task][one] for one in needed.tolist()]))
+    peers, cohort = Peers([run], run.view(state), state.policy), Cohort(*upload(np.array([clients, tasks]), run.device))
+    selection = Selection(run, state, probes, peers, cohort, np.ones(len(clients), bool))
     timeline = Timeline(steps, np.array([job.duration for job in jobs]), status, now - state.sim_time)
     work, staleness = run.work(clients, tasks, run.sizes[clients, tasks]), np.array(versions)[tasks] - version
-    return Assignment(run, selection, Plan(), work, timeline, group, None, None, sent, started, staleness)
+    return Assignment(run, selection, Plan(), work, timeline, group, None, sent, started, staleness)

@@ -1,7 +1,7 @@
 """Each client's own model under a personalised algorithm, and its scores on that client's own data."""
 
-from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from vmfl.data.partitions import ClientIndex
 from vmfl.engine.attempt import Request
 from vmfl.engine.lanes import Lanes
 from vmfl.engine.model import Tensors, Weights
+from vmfl.engine.own_scorer import Models, rows_of
 from vmfl.engine.trainer import train
 from vmfl.simulation.client_round import ClientRound
 from vmfl.simulation.client_store import gathered
@@ -50,18 +51,10 @@ def personal_scores(
     blocks = -(-len(clients) * method.model.bytes // _TUNED_BYTES) if tuning else 1
     scores, kept = [], []
     for block in np.array_split(clients, min(blocks, len(clients))):
-        models: Callable[[np.ndarray], Tensors]
+        models: Models = partial(_stored_in_block, run, state, task, block)
         if tuning:
-            tuned = _tuned(run, state, task, block, engines)
+            models = rows_of(tuned := _tuned(run, state, task, block, engines))
             kept.append((block, {name: one.cpu() for name, one in tuned.items() if keep}))
-
-            def models(some: np.ndarray, tuned: Tensors = tuned) -> Tensors:
-                return {name: one.index_select(0, upload(some, one.device)) for name, one in tuned.items()}
-        else:
-
-            def models(some: np.ndarray, block: np.ndarray = block) -> Tensors:
-                return stored_models(run, state, task, block[some])
-
         own = ClientIndex(index.samples[ranges(index.first[block], index.sizes[block])], index.sizes[block])
         if len(own.samples):
             scorer, feed = engines.own_scorers[task], shared.feeds[split]
@@ -74,6 +67,10 @@ def personal_scores(
         rows = [(np.searchsorted(clients, block), tensors) for block, tensors in kept]
         run.tuned[task] = {"clients": torch.from_numpy(clients), "tensors": joined(rows, len(clients))}
     return {name: torch.cat([one[name] for one in scores]) for name in scores[0]}
+
+
+def _stored_in_block(run: Run, state: State, task: int, block: np.ndarray, some: np.ndarray) -> Tensors:
+    return stored_models(run, state, task, block[some])
 
 
 def _tuned(run: Run, state: State, task: int, clients: np.ndarray, engines: Engines) -> dict[str, Tensor]:

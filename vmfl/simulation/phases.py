@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from vmfl.data.feed import upload
@@ -12,6 +11,7 @@ from vmfl.engine.lanes import Lanes
 from vmfl.simulation import clock
 from vmfl.simulation.run import Run, State
 from vmfl.utils import keys
+from vmfl.utils.nested import stacked
 from vmfl.utils.ragged import ranges, starts
 
 ADAM_EPS = 1e-8
@@ -59,8 +59,7 @@ def in_phase(lanes: Lanes, run: Run, task: int, number: int) -> Lanes:
 
 def stacked_states(states: Sequence[State], task: int) -> list[Tensor]:
     """The tensors of the algorithm's server state, [runs, ...]."""
-    own = [state.algorithms[task] for state in states]
-    return [torch.stack(same) if same[1:] else same[0][None] for same in zip(*own, strict=True)]
+    return stacked([state.algorithms[task] for state in states])
 
 
 def joined(pieces: Sequence[tuple[np.ndarray, Mapping[str, Tensor]]], lanes: int) -> dict[str, Tensor]:

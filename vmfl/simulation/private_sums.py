@@ -23,7 +23,7 @@ class PrivateSums:
         assert config.privacy and config.clients
         self.settings = settings = config.privacy
         self._rounds, self._every = config.rounds, config.eval.every
-        clients, sampling = config.clients, vars(type(config.policy))["sampling"]
+        clients, sampling = config.clients, config.policy.declares("sampling")
         cohort = config.chance(clients) * clients if sampling == "poisson" else config.slots(clients)
         self.divisor = cohort / len(config.tasks)  # a task's expected cohort
         self._chance = cohort / clients

@@ -1,25 +1,36 @@
 """What each stage of a round hands to the next, for one run. The cohort is the clients selected in that round."""
 
-from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from torch import Tensor
 
 from vmfl.engine.model import Weights
-from vmfl.policies.protocol import Cohort, Plan, Probe, Samples, View
+from vmfl.policies.protocol import Cohort, Probe, Samples
 from vmfl.simulation.clock import Timeline, Work
+from vmfl.simulation.peers import Peers
 from vmfl.simulation.run import Run, State
+
+T = TypeVar("T")
+
+
+class Probed(NamedTuple):
+    run: Run
+    state: State  # the run's, with what the probes have just measured
+    probes: Collection[Probe]
 
 
 class Selection(NamedTuple):
     """Who trains which task."""
 
     run: Run
-    state: State  # the run's, with what the probes have just measured
+    state: State
     probes: Collection[Probe]
-    view: View
-    cohort: Cohort
+    peers: Peers
+    cohort: Cohort  # of all the peers, as their policy gave it
+    seats: np.ndarray  # bool: which entries of that are this run's clients
 
 
 class Assignment(NamedTuple):
@@ -27,13 +38,12 @@ class Assignment(NamedTuple):
 
     run: Run
     selection: Selection
-    plan: Plan
+    plan: Any  # the policy's `Plan`, with NumPy arrays for its tensors
     work: Work
     timeline: Timeline
     group: np.ndarray  # [cohort]: which of the models in `sent` it starts from
-    kept: np.ndarray | None  # [samples of the cohort] bool, if the policy chose among them
     sample_losses: Samples | None  # before training, with the probe of that name
-    sent: Mapping[int, Weights]  # by task: what its groups start from, [groups, ...]
+    sent: Mapping[int, Weights]  # by task: what its groups start from, [groups, ...], or the global model
     started: np.ndarray  # [cohort]: the round in which it was selected
     staleness: np.ndarray | None = None  # [cohort], on an asynchronous server
 
@@ -71,6 +81,32 @@ class Played(NamedTuple):
     row: dict[str, float]  # of metrics.csv
 
 
-def given(value: Tensor | None, default: Any) -> Any:
-    """An entry of a plan, on the host."""
-    return default if value is None else value.cpu().numpy()
+class Totals(NamedTuple):
+    """Some runs that have stepped a task's model together."""
+
+    runs: Sequence[Run]
+    sums: Tensor  # [runs]: of the new parameters, which is finite only if they all are
+
+
+def given(value: np.ndarray | None, default: Any) -> Any:
+    """An entry of a plan."""
+    return default if value is None else value
+
+
+@contextmanager
+def failing(*runs: Run) -> Iterator[None]:
+    """An error ends these runs, and the others go on."""
+    try:
+        yield
+    except Exception as error:
+        for run in runs:
+            run.error = error
+
+
+def each_run(stage: Callable[..., T], records: Sequence[Any], *arguments: Any) -> list[T]:
+    """Apply a stage to each run, or to each run's record."""
+    results = []
+    for one in records:
+        with failing(one if isinstance(one, Run) else one.run):
+            results.append(stage(one, *arguments))
+    return results

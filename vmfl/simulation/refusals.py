@@ -52,14 +52,15 @@ def _aggregates(policy: Policy) -> bool:
 def _of_run(config: Config, sizes: np.ndarray) -> Reasons:
     policy, clients = _name(config.policy), len(sizes)
     if config.asynchrony:
-        shapes_rounds = config.policy.overrides(Policy, "plan") or _aggregates(config.policy)
+        plans = config.policy.needs_plan and config.policy.overrides(Policy, "plan")
+        shapes_rounds = plans or _aggregates(config.policy)
         yield shapes_rounds, f"the policy {policy} plans synchronous rounds: with asynchrony use one that only selects"
         yield config.devices.trace, "asynchrony does not follow devices.trace: use devices.availability"
         for name, count in (("concurrency", config.concurrency(clients)), ("buffer", config.arrivals(clients))):
             yield count > clients, f"asynchrony.{name} is {count:,}, but there are only {clients:,} clients"
     if privacy := config.privacy:
         advice = "use the policy poisson, multifedavg or round-robin"
-        blind = vars(type(config.policy)).get("sampling") and not config.policy.probes(1)
+        blind = config.policy.declares("sampling") and not config.policy.probes(1)
         yield (
             not blind,
             f"privacy has no guarantee under {policy}, which may select by losses, sizes or labels: {advice}",

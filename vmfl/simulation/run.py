@@ -104,7 +104,7 @@ class Run:
         self.batch_sizes, self.epochs, self.steps = np.array(
             [(rules.local.batch_size, rules.local.epochs, rules.local.steps or 0) for rules in self.rules]
         ).T
-        self._view = self._first_view(config.clients)
+        self.first_view = self._view_before_round_1(config.clients)
         self.state = self._first_state()
         own_models = [task for task, method in enumerate(self.methods) if training and method.has_own_model]
         self.first_weights = {task: self.state.weights(task) for task in own_models}
@@ -117,13 +117,13 @@ class Run:
     def rate(self, task: int, round: int) -> float:
         """The local learning rate."""
         local = self.rules[task].local
-        return local.lr * local.lr_decay ** (round - 1) * local.schedule.share(round, self._view.rounds)
+        return local.lr * local.lr_decay ** (round - 1) * local.schedule.share(round, self.first_view.rounds)
 
     def work(self, clients: np.ndarray, tasks: np.ndarray, sizes: np.ndarray) -> clock.Work:
         """A full round of local work on so many samples. The arrays broadcast."""
         batch_size, epochs, steps = self.batch_sizes[tasks], self.epochs[tasks], self.steps[tasks]
-        extra: Any = 0
-        if (self._other_phases != 0).any():
+        extra = 0 * sizes
+        if self._other_phases.any():
             full = clock.processed(clock.full_steps(sizes, batch_size, epochs, steps), sizes, batch_size)
             extra = self._other_phases[tasks, 0] * sizes + self._other_phases[tasks, 1] * full
         cost, transfer = (self.costs * self._efforts)[tasks], self.transfers.sum(1)[tasks]
@@ -150,10 +150,10 @@ class Run:
 
     def view(self, state: State | None = None) -> View:
         """What the policy sees in the round after the run's state. `state` is that, with newer measurements."""
-        state, eligible = state or self.state, self._view.eligible
+        state, eligible = state or self.state, self.first_view.eligible
         if (there := self.availability().clients) is not None:
             eligible = eligible & upload(there, self.device)[:, None]
-        return self._view._replace(
+        return self.first_view._replace(
             round=state.round + 1, eligible=eligible, counts=state.counts, losses=state.losses, errors=state.errors
         )
 
@@ -186,8 +186,8 @@ class Run:
         return hashes
 
     def saved(self) -> dict[str, Any]:
-        """For a checkpoint."""
-        return {**vars(self.state), "stores": [store.saved() for store in self.stores]}
+        """For a checkpoint. The state's tensors may be views, which would be saved with all the runs beside them."""
+        return {**map_tensors(Tensor.clone, vars(self.state)), "stores": [store.saved() for store in self.stores]}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         """From a checkpoint on the host. What an older one lacks stays as it was before round 1."""
@@ -206,7 +206,7 @@ class Run:
         self.state = replace(self.state, **entries)
         self.earlier_seconds = self.state.seconds
 
-    def _first_view(self, clients: int) -> View:
+    def _view_before_round_1(self, clients: int) -> View:
         steps = clock.full_steps(self.sizes, self.batch_sizes, self.epochs, self.steps)
         work = clock.processed(steps, self.sizes, self.batch_sizes)
         full = self.work(np.arange(clients)[:, None], np.arange(len(self.tasks)), self.sizes)
@@ -251,9 +251,9 @@ class Run:
                 self.policy.send(weights[-1].params, task.model.params)  # a policy may refuse the model
         tracked = "sample_losses" in self.policy.probes(1)
         return State(
-            counts=self._view.counts,
-            losses=self._view.losses,
-            errors=self._view.errors,
+            counts=self.first_view.counts,
+            losses=self.first_view.losses,
+            errors=self.first_view.errors,
             params=[one.params for one in weights],
             buffers=[one.buffers for one in weights],
             servers=[

@@ -14,6 +14,7 @@ from vmfl.engine.lanes import Lanes
 from vmfl.engine.model import Weights
 from vmfl.engine.trainer import Trained, train
 from vmfl.engine.updates import LaneResults
+from vmfl.policies.protocol import Policy
 from vmfl.simulation import clock, sample_losses
 from vmfl.simulation.client_round import STORED, ClientRound
 from vmfl.simulation.clock import Status
@@ -21,7 +22,7 @@ from vmfl.simulation.engines import Engines, note_audit
 from vmfl.simulation.evaluation import mean_losses
 from vmfl.simulation.phases import in_phase, joined, lanes_of, stacked_states
 from vmfl.simulation.records import Assignment, Piece, Returned, given
-from vmfl.utils.nested import tensors_in
+from vmfl.utils.nested import on_host, stacked, tensors_in
 from vmfl.utils.ragged import ranges, starts
 
 
@@ -54,8 +55,9 @@ def train_lanes(assignments: Sequence[Assignment], engines: Engines) -> list[Ret
             for assignment in assignments if trained.audit_error is not None or trained.fallback else ():
                 note_audit(assignment.run, trainer.name, trained)
     results: list[dict[int, _PartResults]] = [{} for _ in assignments]
-    for stack in stacks:
-        for part, result in zip(stack.parts, stack.results(), strict=True):
+    tables = on_host([stack.table() for stack in stacks])  # the one place where training waits for the device
+    for stack, table in zip(stacks, tables, strict=True):
+        for part, result in zip(stack.parts, stack.results(table), strict=True):
             results[part.run][stack.task] = result
     return [_returned(assignment, own) for assignment, own in zip(assignments, results, strict=True)]
 
@@ -67,8 +69,15 @@ class _TaskStack:
         self.task, self.parts, self.runs = task, parts, [part.assignment.run for part in parts]
         self.method = self.runs[0].methods[task]
         sent = [part.assignment.sent[task] for part in parts]
-        self._groups = [len(one.params) for one in sent]
-        self._starts = Weights(*map(torch.cat, zip(*sent, strict=True))) if sent[1:] else sent[0]
+        self._groups = [one.params.shape[:-1].numel() for one in sent]
+        if all(one.params.dim() == 1 for one in sent):
+            self._starts = stacked(sent)
+        else:
+            self._starts = (
+                Weights(*(torch.cat(torch.atleast_2d([*same])) for same in zip(*sent, strict=True)))
+                if sent[1:]
+                else sent[0]
+            )
         self._losses = None
         if self.method.algorithm.reads_loss:
             self._losses = torch.cat([mean_losses(part.assignment.run, task, part.lanes, engines) for part in parts])
@@ -103,13 +112,17 @@ class _TaskStack:
             pieces = [(index, kept["trained"]) for index, kept in trained.kept]
             self._carried[self.method.phases[phase].model] = joined(pieces, len(trained.lanes.loss))
 
-    def results(self) -> list[_PartResults]:
-        """Run by run. This is the one place where training waits for the device."""
-        trained, lanes, parts = self._trained, self._trained.lanes, self.parts
-        extra = sum(one.samples for one in self._earlier)
+    def table(self) -> Tensor:
+        """[the fields of `LaneResults`, lanes], over all phases."""
+        lanes, extra = self._trained.lanes, sum(one.samples for one in self._earlier)
         if self._earlier:  # its loss stays that of the last phase
             lanes = lanes._replace(samples=lanes.samples + extra, finite=lanes.finite * self._finite_so_far())
-        table, counts = torch.stack(lanes).cpu().numpy(), np.array([len(part.lanes) for part in parts])
+        return torch.stack(lanes)
+
+    def results(self, table: np.ndarray) -> list[_PartResults]:
+        """Run by run."""
+        trained, parts = self._trained, self.parts
+        counts = np.array([len(part.lanes) for part in parts])
         tables = np.split(table, np.cumsum(counts)[:-1], axis=1)
         sums = map(Weights, trained.sums.params.split(self._groups), trained.sums.buffers.split(self._groups))
         losses: Sequence[Tensor | None] = [None] * len(parts)
@@ -164,9 +177,11 @@ def _lanes(assignment: Assignment, task: int, members: np.ndarray) -> Lanes:
         "uniform" if run.rules[task].algorithm.equal_weights() else run.config.tasks[run.tasks[task].name].weighting
     )
     weight = given(plan.weight, {"samples": sizes, "batches": -(-sizes // work.batch_size), "uniform": ones}[weighting])
+    if run.rules[task].algorithm.equal_weights() and not run.policy.overrides(Policy, "combine"):
+        weight = ones
     if run.config.asynchrony and assignment.staleness is not None:
         weight = run.config.asynchrony.weights(assignment.staleness)
-    kept = slice(None) if assignment.kept is None else assignment.kept[_places(assignment, members)]
+    kept = slice(None) if assignment.plan.keep is None else assignment.plan.keep[_places(assignment, members)]
     return replace(
         lanes,
         group=assignment.group[members],
@@ -197,7 +212,7 @@ def _returned(assignment: Assignment, results: dict[int, _PartResults]) -> Retur
         status[members[lanes.finite == 0]] = Status.diverged
         if losses is not None and trained_losses is not None:
             places = _places(assignment, members)
-            places = places if assignment.kept is None else places[assignment.kept[places]]
+            places = places if assignment.plan.keep is None else places[assignment.plan.keep[places]]
             losses = sample_losses.updated(losses, places, trained_losses)
     sums = {task: result.sums for task, result in results.items()}
     pieces = {task: result.pieces for task, result in results.items()}

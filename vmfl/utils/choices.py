@@ -45,6 +45,10 @@ class Choice(Settings):
     def summary(cls) -> str:
         return inspect.cleandoc(cls.__doc__ or "").partition("\n")[0]
 
+    def declares(self, name: str) -> Any:
+        """A class attribute, unless it is only inherited: a subclass may have changed what it promises."""
+        return vars(type(self)).get(name)
+
     def overrides(self, base: type, *methods: str) -> bool:
         """Whether it has its own version of any of these methods of `base`."""
         return any(getattr(type(self), method) is not getattr(base, method) for method in methods)

@@ -1,9 +1,11 @@
 """Tensors inside tuples, lists and dicts, which is how models return several outputs."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 
@@ -45,3 +47,27 @@ def with_tensors(value: Any, tensors: Iterable[Any]) -> Any:
     """The opposite of `tensors_in`: `value` with these in place of its own."""
     given = iter(tensors)
     return map_tensors(lambda _: next(given), value)
+
+
+def stacked(values: Sequence[Any]) -> Any:
+    """Values of one form as one, whose tensors have a new first axis."""
+    return map_tensors(lambda *same: torch.stack(same) if same[1:] else same[0][None], *values)
+
+
+def unstacked(value: Any, count: int) -> list[Any]:
+    """The opposite of `stacked`, as views."""
+    rows = [*zip(*(tensor.unbind() for tensor in tensors_in(value)), strict=True)]
+    return [with_tensors(value, row) for row in rows or [()] * count]
+
+
+def on_host(value: Any) -> Any:
+    """With NumPy arrays for its tensors, fetched in one wait for the device. Whole numbers must be under 2**53."""
+    tensors = tensors_in(value)
+    if not tensors:
+        return value
+    device = next((one.device for one in tensors if not one.is_cpu), tensors[0].device)
+    flat = torch.cat([one.detach().flatten().to(device, torch.float64) for one in tensors]).cpu().numpy()
+    pieces = np.split(flat, np.cumsum([one.numel() for one in tensors[:-1]]))
+    kinds = (bool if one.dtype == torch.bool else float if one.is_floating_point() else np.int64 for one in tensors)
+    arrays = zip(pieces, tensors, kinds, strict=True)
+    return with_tensors(value, (piece.reshape(one.shape).astype(kind, copy=False) for piece, one, kind in arrays))

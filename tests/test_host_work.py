@@ -1,0 +1,26 @@
+"""The host's work in a round must not grow with the number of runs. These are exact counts, not timings."""
+
+import pytest
+from same import assert_same_run
+
+import vmfl
+from tools.host_work import count_a_round
+
+
+@pytest.mark.parametrize(("policy", "most"), [("multifedavg", 600), ("oort", 2000)])
+def test_operations_and_blocking_reads_do_not_grow_with_the_runs(small, policy, most):
+    few, many = (count_a_round(small | {"policy": policy, "server": "fedadam"}, runs) for runs in (2, 9))
+    assert few == many
+    assert many.operations <= most and many.reads == 3
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("policy", ["multifedavg", "poisson", "fedfairmmfl", "oort", "proportional"])
+def test_peers_get_what_each_gets_alone(small, train, tmp_path, policy, device):
+    settings = {"policy": policy, "devices.availability": 0.6, "devices.dropout": 0.1, "eval.holdout": 0.2}
+    settings |= {"device": device, "server": "fedavgm"}
+    sweep = vmfl.sweep(small, settings, seeds=3, out=tmp_path / "sweep", quiet=True)
+    alone = train(settings | {"seed": 2})
+    assert_same_run(sweep.runs[2], alone, atol=1e-5)
+    sizes = [(one.folder / "checkpoint.pt").stat().st_size for one in (sweep.runs[2], alone)]
+    assert sizes[0] == sizes[1]  # it holds nothing of the other runs

@@ -1,0 +1,41 @@
+"""The FPC figures of a round, for all runs at once."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vmfl import fpc
+from vmfl.policies.padded import MOST_CLIENTS
+from vmfl.simulation.peers import Constants, grouped
+from vmfl.simulation.records import Played, Totals
+from vmfl.utils.nested import on_host, stacked
+
+_COLUMNS = "fpc_inter", "fpc_intra", "fpc_mean", "coverage"
+
+
+def with_fairness(played: Sequence[Played], totals: Sequence[Totals], constants: Constants) -> list[Played]:
+    """The same wait for the device also tells whose parameters are no longer finite."""
+    groups = grouped(played, lambda one: clients if (clients := len(one.run.sizes)) <= MOST_CLIENTS else -id(one))
+    tables, sums = on_host(([_figures(group, constants) for group in groups], [one.sums for one in totals]))
+    pairs = (pair for one, own in zip(totals, sums, strict=True) for pair in zip(one.runs, own, strict=True))
+    diverged = {id(run) for run, total in pairs if not np.isfinite(total)}
+    return [
+        one._replace(
+            row=dict(zip(_COLUMNS, row, strict=True)) | one.row, diverged=one.diverged or id(one.run) in diverged
+        )
+        for group, table in zip(groups, tables, strict=True)
+        for one, row in zip(group, table.tolist(), strict=True)
+    ]
+
+
+def _figures(played: Sequence[Played], constants: Constants) -> Tensor:
+    """[runs, columns], for runs with the same number of clients."""
+    counts = stacked([one.state.counts for one in played])
+    reference, selected = constants.first_view([one.run for one in played]).reference, counts.any(2)
+    coverage = selected.sum(1).double() / counts.shape[1]
+    if counts.shape[1] > MOST_CLIENTS:  # one run, in which most clients were never selected and so add nothing
+        rows = selected[0].nonzero()[:, 0]
+        counts, reference = counts[:, rows], fpc.Reference(*(table[:, rows] for table in reference))
+    return torch.stack([*fpc.from_counts(counts, reference), coverage], 1)
