@@ -46,7 +46,7 @@ def plan(given: Any, members: int, samples: int, tasks: int) -> Plan:
     for name, value in given._asdict().items():
         if value is None or name == "partial":
             continue
-        length = {"keep": samples, "quorum": tasks}.get(name, members)
+        length = {"keep": samples, "quorum": tasks, "scale": tasks}.get(name, members)
         dtype = {"keep": torch.bool, "quorum": torch.int64, "group": torch.int64}.get(name)
         if not isinstance(value, Tensor) or value.shape != (length,) or dtype not in (None, value.dtype):
             raise VmflError(f"invalid plan: {name} must be a {dtype or 'real'} tensor of shape ({length},)")

@@ -65,6 +65,7 @@ class Plan(NamedTuple):
     weight: Tensor | None = None  # [cohort]: an update is summed times weight x (its training loss) ** loss_power
     loss_power: Tensor | None = None  # [cohort]
     group: Tensor | None = None  # [cohort] int64: which model from `send` it starts from, and which sum it joins
+    scale: Tensor | None = None  # [tasks]: a factor on the combined update, before the server rule
 
 
 class Updates(NamedTuple):

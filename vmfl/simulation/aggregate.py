@@ -166,6 +166,8 @@ def _stepped(returned: Returned, state: State, task: int, counted: np.ndarray, f
         )
         update = torch.cat([named[name].flatten() for name in shapes]).to(params.dtype)
         changed["algorithms"] = tensors_like(method.server_state, server)
+    if returned.assignment.plan.scale is not None:
+        update = update * returned.assignment.plan.scale[task]
     server, stepped = checks.server_step(run.rules[task].server.step(state.servers[task], params, update), params)
     if method.private:  # newcomers start from these entries, so they never move
         stepped, old = stepped.clone(), unflatten(params, shapes)
