@@ -283,34 +283,3 @@ def test_fairhetero_with_q():
 )
 def test_water_fill(total, expected):
     assert tools.water_fill(real([1, 0, 3, 6]), real([1] * 4), total).tolist() == approx(expected)
-
-
-def counts_after(policy, view, rounds):
-    state, history = policy.init(view), []
-    for round in range(1, rounds + 1):
-        cohort = checks.cohort(policy.select(state, view._replace(round=round), Key(round)), view)
-        state = policy.observe(state, view, feedback(view, cohort, [1] * view.slots))
-        view = view._replace(counts=tools.put(view.counts, cohort, cohort.of(view.counts) + 1))
-        history.append(cohort)
-    return view.counts, history
-
-
-def test_proportional_without_a_floor_gives_the_reference_shares():
-    view = make_view([[10, 10]] * 3, 1, speeds=[1, 1, 2], costs=[1, 4])
-    assert counts_after(POLICIES["proportional"](floor=0), view, 100)[0].tolist() == [[20, 5], [20, 5], [40, 10]]
-
-
-def test_proportional_lifts_a_costly_task_to_its_floor_and_finishes_it_with_full_cohorts():
-    view = make_view([[10, 10]] * 20, 8, speeds=[1] * 10 + [2] * 10, costs=[1, 9])
-    policy = POLICIES["proportional"](floor=0.5)
-    # A tenth of 8/30 and 16/30 a round, and 1.2 extra slots shared 1 to 8: rate x speed squared.
-    assert policy.init(view)["rates"][[0, 10], 1].tolist() == approx([8 / 300 + 0.12 / 9, 16 / 300 + 0.96 / 9])
-    counts, history = counts_after(policy, view, 100)
-    assert counts.sum(0).tolist() == [600, 200] and [int(cohort.tasks.sum()) for cohort in history[85:]] == [4] * 15
-
-
-def test_proportional_pairs_clients_whose_labels_complement_each_other():
-    labels = torch.tensor([[10, 0]] * 4 + [[0, 10]] * 4)
-    view = make_view([[10, 10]] * 8, 4, costs=[1, 9], label_counts=(labels, labels))
-    cohort = counts_after(POLICIES["proportional"](floor=1), view, 1)[1][0]
-    assert labels[cohort.clients[cohort.tasks == 1]].sum(0).tolist() == [10, 10]

@@ -61,15 +61,38 @@ def all_policies(read: Read) -> pd.DataFrame:
     return pd.concat([read("fpc-study"), read("fpc-full-methods")]).query("last == 10").set_index("seed")
 
 
+def by_accuracy(setting: pd.DataFrame) -> list[tuple]:
+    """Each policy and its runs, the most accurate first."""
+    return sorted(setting.groupby("policy"), key=lambda pair: -pair[1]["accuracy"].mean())
+
+
+def against(base: pd.DataFrame, runs: pd.DataFrame) -> tuple[str, str, str]:
+    """The runs' accuracy, and seed by seed against `base`: their gain in accuracy and their simulated time."""
+    gain = "" if runs.equals(base) else shown(estimate(runs["accuracy"] - base["accuracy"]), "accuracy", "+")
+    time = (runs["sim_time"] / base["sim_time"]).mean()
+    return shown(estimate(runs["accuracy"]), "accuracy"), gain, f"{time:.2f}"
+
+
 def policies_table(read: Read) -> Iterator[list]:
     yield ["alpha", "Policy", "Seeds", "Accuracy", "Over `multifedavg`", "Mean FPC", "Simulated time"]
     for alpha, setting in all_policies(read).groupby(ALPHA):
         base = setting.query("policy == 'multifedavg'")
-        for policy, runs in sorted(setting.groupby("policy"), key=lambda pair: -pair[1]["accuracy"].mean()):
-            gain = shown(estimate(runs["accuracy"] - base["accuracy"]), "accuracy", "+") * (policy != "multifedavg")
-            accuracy, fairness = (shown(estimate(runs[metric]), metric) for metric in ("accuracy", "fpc_mean"))
-            time = (runs["sim_time"] / base["sim_time"]).mean()
-            yield [f"{alpha:g}", f"`{policy}`", len(runs), accuracy, gain, fairness, f"{time:.2f}"]
+        for policy, runs in by_accuracy(setting):
+            accuracy, gain, time = against(base, runs)
+            fairness = shown(estimate(runs["fpc_mean"]), "fpc_mean")
+            yield [f"{alpha:g}", f"`{policy}`", len(runs), accuracy, gain, fairness, time]
+
+
+def three_tasks_table(read: Read) -> Iterator[list]:
+    """The worst task is the one whose mean accuracy over the seeds is lowest against that of `multifedavg`."""
+    yield ["Variant", "Policy", "Accuracy", "Over `multifedavg`", "On its worst task", "Mean FPC", "Simulated time"]
+    for variant, setting in read("three-tasks").set_index("seed").groupby("variant"):
+        base = setting.query("policy == 'multifedavg'")
+        for policy, runs in by_accuracy(setting):
+            by_task = (runs.filter(like="/accuracy") - base.filter(like="/accuracy")).mean()
+            worst = f"{100 * by_task.min():+.1f}" * (policy != "multifedavg")
+            accuracy, gain, time = against(base, runs)
+            yield [f"`{variant}`", f"`{policy}`", accuracy, gain, worst, f"{runs['fpc_mean'].mean():.3f}", time]
 
 
 def clients_table(read: Read, study: str) -> Iterator[list]:
@@ -124,6 +147,7 @@ TABLES: dict[str, Callable[[Read], Iterator[list]]] = {
     "accuracy": partial(paper_table, metrics=("cifar10/client_mean", "gtsrb/client_mean")),
     "fairness": partial(paper_table, metrics=("fpc_inter", "fpc_intra")),
     "policies": policies_table,
+    "three_tasks": three_tasks_table,
     "fedprox": partial(clients_table, study="fedprox-clients"),
     "fedavgm": partial(clients_table, study="fedavgm-clients"),
     "fresh": partial(
@@ -202,10 +226,11 @@ def rebuild(docs: Path) -> None:
     plots = {
         "published": [(title, partial(against_published, read=read, metric=m)) for m, title in TITLES.items()],
         "policies": [(f"alpha {a:g}", partial(trade_off, runs=runs)) for a, runs in all_policies(read).groupby(ALPHA)],
+        "three-tasks": [(name, partial(trade_off, runs=runs)) for name, runs in read("three-tasks").groupby("variant")],
         "alphas": [
             (title, partial(by_alpha, runs=read("fedavgm-alphas"), metric=m)) for m, title in statistics.items()
         ],
     }
     with mpl.rc_context(STYLE):
         for name, panels in plots.items():
-            compose(panels, 2).savefig(docs / "results" / f"{name}.png", dpi=150)
+            compose(panels, 3 if len(panels) == 3 else 2).savefig(docs / "results" / f"{name}.png", dpi=150)

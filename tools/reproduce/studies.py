@@ -21,6 +21,7 @@ from vmfl.reports.runs import SavedRun, find_runs
 from vmfl.reports.scores import Reading, read
 
 FAIRNESS = ("cifar10/client_mean", "gtsrb/client_mean", "accuracy", "fpc_inter", "fpc_intra", "fpc_mean", "sim_time")
+THREE_TASKS = ("digits/accuracy", "fashion/accuracy", "mnist/accuracy", "accuracy", "fpc_mean", "sim_time")
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Study:
 STUDIES = {
     "fpc-study": Study("fairness", ("partition.alpha", "policy"), ((100, 1), (100, 10)), FAIRNESS, "bf16"),
     "fpc-full-methods": Study("fairness", ("partition.alpha", "policy"), ((100, 10),), FAIRNESS, "bf16"),
+    "three-tasks": Study("fairness", ("variant", "policy"), ((80, 5),), THREE_TASKS),
     "fedprox-clients": Study("report", ("clients",), ((10, 1), (50, 1), (100, 1))),
     "fedprox-stragglers": Study(
         "report", ("stragglers.share", "variant"), ((40, 10), (100, 20)), figures=("accuracy-by-round", "loss-by-round")

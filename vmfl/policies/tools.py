@@ -96,7 +96,7 @@ def join(*cohorts: Cohort) -> Cohort:
     return Cohort(*(torch.cat(parts) for parts in zip(*cohorts, strict=True)))
 
 
-def water_fill(weights: Tensor, caps: Tensor, total: float) -> Tensor:
+def water_fill(weights: Tensor, caps: Tensor, total: Tensor | float) -> Tensor:
     """Share out `total` in proportion to `weights`, except that nobody passes their cap."""
     order = torch.where(weights > 0, caps / weights, 0).argsort()
     capped = (caps * (weights > 0))[order]
