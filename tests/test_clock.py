@@ -6,14 +6,14 @@ from vmfl.simulation.clock import Fleet, Status, Work, play
 from vmfl.utils.errors import VmflError
 
 
-def timeline(speeds, *, epochs=1, steps=0, deadline=np.inf, devices=None, stragglers=None, **options):
+def timeline(speeds, *, epochs=1, steps=0, deadline=np.inf, devices=None, stragglers=None, partial=False, quorum=None):
     """Clients of 25 samples, at a cost of 2 a sample, in batches of 10, for a model of 100 bytes."""
     same = np.ones(len(speeds), int)
     work = Work(
-        np.arange(len(speeds)), 0 * same, *(value * same for value in (25, 10, epochs, steps, 2.0, 100, deadline))
+        np.arange(len(speeds)), 0 * same, *(value * same for value in (25, 10, epochs, steps, 2.0, 200, deadline, 0))
     )
     fleet = Fleet.of({"speed": np.array(speeds, float)}, Devices(**devices or {}))
-    return play(work, fleet, Stragglers(**stragglers or {}), 7, **options)
+    return play([work], [fleet], Stragglers(**stragglers or {}), [7], partial, [quorum])[0]
 
 
 def test_a_round_lasts_as_long_as_its_slowest_client():

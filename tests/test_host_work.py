@@ -7,9 +7,9 @@ import vmfl
 from tools.host_work import count_a_round
 
 
-@pytest.mark.parametrize(("policy", "most"), [("multifedavg", 600), ("oort", 2000)])
+@pytest.mark.parametrize(("policy", "most"), [("multifedavg", 600), ("oort", 2000), ("proportional", 2000)])
 def test_operations_and_blocking_reads_do_not_grow_with_the_runs(small, policy, most):
-    few, many = (count_a_round(small | {"policy": policy, "server": "fedadam"}, runs) for runs in (2, 9))
+    few, many = (count_a_round(small | {"policy": policy, "server": "fedadam"}, runs) for runs in (4, 12))
     assert few == many
     assert many.operations <= most and many.reads == 3
 
@@ -22,5 +22,7 @@ def test_peers_get_what_each_gets_alone(small, train, tmp_path, policy, device):
     sweep = vmfl.sweep(small, settings, seeds=3, out=tmp_path / "sweep", quiet=True)
     alone = train(settings | {"seed": 2})
     assert_same_run(sweep.runs[2], alone, atol=1e-5)
+    longer = vmfl.resume(sweep.folder, {"rounds": 24}, quiet=True).runs[2]
+    assert_same_run(longer, vmfl.resume(alone.folder, {"rounds": 24}, quiet=True), atol=1e-5)
     sizes = [(one.folder / "checkpoint.pt").stat().st_size for one in (sweep.runs[2], alone)]
     assert sizes[0] == sizes[1]  # it holds nothing of the other runs

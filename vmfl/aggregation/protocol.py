@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 State = dict[str, "Tensor"]
+ROW_COPIES = 3  # of a cohort's updates, while an aggregator that needs them all is at work
 FAR = 1e15  # in every coordinate of a row that stands for an update which was not finite
 
 

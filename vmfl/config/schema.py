@@ -283,6 +283,11 @@ class Config(TaskRules):
         """How many updates a round is meant to have."""
         return self.asynchrony.arrivals if self.asynchrony else self.slots(clients)
 
+    def most_trained(self) -> int:
+        """About how many different clients can train over the whole run."""
+        assert self.clients
+        return min(self.clients, self.rounds * self.arrivals(self.clients))
+
     def described(self) -> dict[str, Any]:
         """As a configuration file gives it, with every default written out."""
         described = plain(self)

@@ -1,15 +1,18 @@
 """Estimates of memory, by which a job is refused before it allocates."""
 
+from __future__ import annotations
+
 import os
+from typing import TYPE_CHECKING
 
-import torch
-
+from vmfl.aggregation.protocol import ROW_COPIES
 from vmfl.config.schema import Config
 from vmfl.data.partitions import Replacement
-from vmfl.simulation.method import Method
-from vmfl.simulation.refusals import ROW_COPIES
-from vmfl.simulation.run import clients_that_train
+from vmfl.utils.lazy import torch
 from vmfl.utils.memory import available, gibibytes, require
+
+if TYPE_CHECKING:
+    from vmfl.simulation.method import Method
 
 __all__ = [
     "available",
@@ -43,7 +46,7 @@ def method_bytes(config: Config, method: Method) -> int:
     """What clients keep, with its copy in a checkpoint, and whatever is held of a whole cohort at once."""
     assert config.clients
     cohort, size = config.arrivals(config.clients), method.model.bytes
-    kept = method.client_bytes * (2 * clients_that_train(config) + cohort)
+    kept = method.client_bytes * (2 * config.most_trained() + cohort)
     replies = cohort * (ROW_COPIES * size * method.keeps_rows + 2 * size * (method.last > 0) + method.message_bytes)
     tuned = 3 * config.clients * size * (method.tuning is not None)
     versions = config.concurrency(config.clients) * size // cohort * 4 if config.asynchrony else 0

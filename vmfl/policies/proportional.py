@@ -3,7 +3,7 @@
 FPC counts only totals. So the policy fixes a target for how often each client trains each task, and selects whoever is
 furthest behind. What FPC leaves free serves accuracy and time: who works in the same round, and each update's weight.
 
-No shape or branch depends on a tensor's values, except where `select` lists the chosen clients.
+No shape or branch depends on a tensor's values.
 """
 
 from __future__ import annotations
@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 from pydantic import Field
 
 from vmfl.fpc import shares
-from vmfl.policies import fair_targets, tools
+from vmfl.policies import fair_targets, padded, tools
 from vmfl.policies.fair_targets import apportion, places
 from vmfl.policies.label_balance import balanced, side_by_side, variety
-from vmfl.policies.protocol import Cohort, Feedback, Plan, Policy, Probe, Samples, State, View
+from vmfl.policies.protocol import Cohort, Feedback, PaddedPolicy, Plan, Probe, Samples, State, View
 from vmfl.utils.keys import Key
 from vmfl.utils.lazy import torch
 
@@ -37,10 +37,12 @@ VARIETY = 10.0  # adding nothing to the cohort's labels, where another would com
 SURPLUS = 10.0  # having met its target for the task already
 
 
-class Proportional(Policy):
+class Proportional(PaddedPolicy):
     """Clients and tasks furthest behind their reference share, with a floor for the tasks that it would starve."""
 
     name = "proportional"
+    takes_stacks = True
+    needs_plan = False
     floor: float = Field(0.5, ge=0, le=1)  # of an equal share of the slots
     reweight: bool = True  # with a floor: the policy sets the updates' weights
 
@@ -78,10 +80,10 @@ class Proportional(Policy):
         """Plan afresh if the run has been extended, or its checkpoint is from a version that stored no targets."""
         return state if state.get("rounds") == _planned_rounds(view) else self.init(view)
 
-    def select(self, state: State, view: View, key: Key) -> Cohort:
+    def select_padded(self, state: State, view: View, key: Key) -> Cohort:
         candidates, chosen = self.choose(self._current(state, view), view)
-        tasks, rows = chosen.nonzero(as_tuple=True)
-        return Cohort(candidates[rows], tasks)
+        tasks = torch.arange(len(chosen), device=chosen.device).repeat_interleave(len(candidates))
+        return padded.packed(Cohort(candidates.where(chosen, -1).flatten(), tasks), view.slots)
 
     def choose(self, state: State, view: View) -> tuple[Tensor, Tensor]:
         """The ids of some candidates, and which of them train which task, as bools [tasks, candidates]."""
@@ -133,7 +135,7 @@ class Proportional(Policy):
 
     def _weights(self, state: State, view: View, cohort: Cohort, labels: Tensor) -> Tensor:
         """Of the cohort's updates, [tasks, cohort]. A task's weights sum to the samples of its clients."""
-        members = tools.one_hot(cohort.tasks, len(view.costs)).T
+        members = _members(view, cohort)
         sizes = members * cohort.of(view.sizes)
         if not self.reweight:
             return sizes
@@ -191,6 +193,11 @@ def _best_tasks(scores: Tensor) -> Tensor:
     return (task == torch.arange(len(scores), device=scores.device)[:, None]) & (best > -torch.inf)
 
 
+def _members(view: View, cohort: Cohort) -> Tensor:
+    """[tasks, seats]: 1 where the seat's client trains the task."""
+    return tools.one_hot(cohort.tasks, len(view.costs)).T * (cohort.clients >= 0)
+
+
 def _fullness(view: View, cohort: Cohort) -> Tensor:
     """Each task's cohort, as a share of what filling the slots evenly would give it: [tasks], at most 1.
 
@@ -198,7 +205,7 @@ def _fullness(view: View, cohort: Cohort) -> Tensor:
     """
     tasks = len(view.costs)
     even = (view.eligible.any(1).sum().clamp_max(view.slots) // tasks).minimum(view.eligible.sum(0))
-    return (tools.one_hot(cohort.tasks, tasks).sum(0) / even.clamp_min(1)).clamp_max(1)
+    return (_members(view, cohort).sum(1) / even.clamp_min(1)).clamp_max(1)
 
 
 def _label_counts(view: View) -> tuple[Tensor, ...]:

@@ -73,13 +73,6 @@ def duration(
 
 
 def play(
-    work: Work, fleet: Fleet, stragglers: Stragglers, key: int, partial: bool = False, quorum: np.ndarray | None = None
-) -> Timeline:
-    """A round lasts until its last awaited client, or until the deadline that cuts one off."""
-    return play_all([work], [fleet], stragglers, [key], partial, [quorum])[0]
-
-
-def play_all(
     works: Sequence[Work],
     fleets: Sequence[Fleet],
     stragglers: Stragglers,
@@ -87,7 +80,7 @@ def play_all(
     partial: bool,
     quorums: Sequence[np.ndarray | None],
 ) -> list[Timeline]:
-    """The rounds of several runs, with their cohorts end to end."""
+    """A round of several runs. Each lasts until its last awaited client, or until the deadline that cuts one off."""
     counts = [len(one.clients) for one in works]
     work = Work(*map(np.concatenate, zip(*works, strict=True)))
     own_devices = ([column[one.clients] for column in fleet] for one, fleet in zip(works, fleets, strict=True))

@@ -120,7 +120,9 @@ class _IdleClients:
         self._take(cohort := checks.cohort(cohort, view))
         clients, tasks = (part.cpu().numpy() for part in cohort)
         work = run.work(clients, tasks, run.sizes[clients, tasks])
-        steps, durations, status, _ = clock.play(work, run.fleet, run.config.stragglers, run.key("clock"))
+        ((steps, durations, status, _),) = clock.play(
+            [work], [run.fleet], run.config.stragglers, [run.key("clock")], False, [None]
+        )
         zeros = np.zeros_like(clients)
         columns = (
             np.minimum(durations, work.deadline),

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from vmfl.aggregation.protocol import ROW_COPIES
 from vmfl.config.schema import Config
 from vmfl.data.sources import KNOWN
 from vmfl.engine.model import layers_with_statistics
@@ -16,7 +17,6 @@ from vmfl.utils.errors import VmflError
 from vmfl.utils.memory import gibibytes
 from vmfl.utils.nested import tensors_in
 
-ROW_COPIES = 3  # of a cohort's updates, while an aggregator that needs them all is at work
 Reasons = Iterator[tuple[object, str]]  # whether it applies, and what to tell the user
 
 

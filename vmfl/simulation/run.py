@@ -97,7 +97,7 @@ class Run:
         ]
         self.privacy = PrivateSums(config, self.population) if config.privacy and training else None
         self.stores = [
-            ClientStore(config.clients, clients_that_train(config), method.client_bytes if training else 0, self.device)
+            ClientStore(config.clients, config.most_trained(), method.client_bytes if training else 0, self.device)
             for method in self.methods
         ]
         self.tuned: dict[int, dict[str, Any]] = {}  # by task: the copies that the last round was scored by
@@ -275,12 +275,6 @@ class Run:
             clips=[self.privacy.settings.first_clip] * len(self.tasks) if self.privacy else [],
             noise=self.privacy.first_noise() if self.privacy else 0.0,
         )
-
-
-def clients_that_train(config: Config) -> int:
-    """About the most that can, over the whole run."""
-    assert config.clients
-    return min(config.clients, config.rounds * config.arrivals(config.clients))
 
 
 def _fresh_module(task: SharedTask, config: Config) -> nn.Module:

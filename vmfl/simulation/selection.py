@@ -46,7 +46,7 @@ def assign(together: Sequence[Probed], constants: Constants, engines: Engines) -
         works.append(_work(one.run, clients, tasks, plan))
     plans = [plan for *_, plan in members]
     fleets, keys, quorums = [run.fleet for run in runs], [run.key("clock") for run in runs], [p.quorum for p in plans]
-    timelines = clock.play_all(works, fleets, runs[0].config.stragglers, keys, plans[0].partial, quorums)
+    timelines = clock.play(works, fleets, runs[0].config.stragglers, keys, plans[0].partial, quorums)
     return [_assignment(*parts, losses) for parts in zip(selections, plans, works, timelines, strict=True)]
 
 

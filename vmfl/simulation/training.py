@@ -173,9 +173,7 @@ def _lanes(assignment: Assignment, task: int, members: np.ndarray) -> Lanes:
     run, work, plan = assignment.run, assignment.work, assignment.plan
     sizes, ones = work.sizes, np.ones(len(work.sizes))
     lanes = lanes_of(run, task, work.clients[members], run.key("lanes"), assignment.started[members])
-    weighting = (
-        "uniform" if run.rules[task].algorithm.equal_weights() else run.config.tasks[run.tasks[task].name].weighting
-    )
+    weighting = run.config.tasks[run.tasks[task].name].weighting
     weight = given(plan.weight, {"samples": sizes, "batches": -(-sizes // work.batch_size), "uniform": ones}[weighting])
     if run.rules[task].algorithm.equal_weights() and not run.policy.overrides(Policy, "combine"):
         weight = ones
