@@ -7,6 +7,9 @@ import torch
 
 import vmfl
 
+if not torch.cuda.is_available():  # Triton then runs our kernels in NumPy. It must know before it is imported
+    os.environ["TRITON_INTERPRET"] = "1"
+
 
 def pytest_collection_modifyitems(items):
     for item in items:

@@ -43,7 +43,7 @@ def assert_graphs_follow_their_inputs(trainer, eager):
         )
         losses.append(float(found.lanes.loss[0]))
     assert len(set(losses)) == 3
-    assert trainer.path.used == ["cuda_graphs"] and cuda_graphs.STORE.captured[trainer.path.trainer.step]
+    assert "cuda_graphs" in trainer.path.used and cuda_graphs.STORE.steps[trainer.path.trainer.step].captured
 
 
 @pytest.fixture(autouse=True)
@@ -66,6 +66,21 @@ def test_graphs_keep_to_fixed_memory_and_fixed_widths(graphs_on_the_cpu, factory
     case, lanes = zoo.case(factory, zoo.VECTOR, sum(SIZES)), make_lanes(SIZES, 4, momentum=0.9, weight_decay=0.01)
     trainer, eager = (make_trainer(*case, lanes, 4, width=8, without=off) for off in ((), NO_ACCELERATIONS))
     assert_graphs_follow_their_inputs(trainer, eager)
+
+
+@pytest.mark.accelerations
+def test_graphs_of_several_steps_give_the_same_bits_as_graphs_of_one(graphs_on_the_cpu, monkeypatch):
+    """Lanes finish in the middle of a stretch of like calls, and momentum would move them on."""
+    lanes = make_lanes([45, 30, 29, 9, 7], 4, epochs=3, momentum=0.9)
+    case, results, counts = zoo.case(dropout_mlp, zoo.VECTOR, 120), [], []
+    for most in (1, 16):
+        monkeypatch.setattr(cuda_graphs, "_MOST_STEPS", most)
+        trainer = make_trainer(*case, lanes, 4, width=8)
+        results.append([run(trainer, lanes, cores=1, sample_losses=True) for _ in range(2)][-1])
+        shapes = cuda_graphs.STORE.steps[trainer.path.trainer.step].captured.values()
+        counts.append(max(count for by_count in shapes for count in by_count))
+    assert counts[0] == 1 < counts[1]
+    assert torch.equal(*(one.sums.params for one in results)) and torch.equal(*(one.sample_losses for one in results))
 
 
 @pytest.mark.accelerations
@@ -156,7 +171,7 @@ def test_a_model_that_vmap_loops_over_keeps_its_graphs(caplog):
         return nn.utils.parametrizations.weight_norm(nn.Linear(64, 3))
 
     trainer, _ = assert_matches_plain_loop(*zoo.case(model, zoo.VECTOR, 39), make_lanes([30, 9], 4), 4, device="cuda")
-    assert trainer.path.used == ["cuda_graphs"] and not caplog.records
+    assert "cuda_graphs" in trainer.path.used and not caplog.records
 
 
 @pytest.mark.gpu

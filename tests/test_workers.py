@@ -12,12 +12,10 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import dask
 import psutil
 import pytest
 import torch
 import yaml
-from distributed import LocalCluster
 from same import assert_same_run
 
 import vmfl
@@ -25,6 +23,7 @@ from vmfl.experiment import local_workers
 from vmfl.output.results import Result
 from vmfl.utils.errors import Stopped
 
+dask, LocalCluster = pytest.importorskip("dask"), pytest.importorskip("distributed").LocalCluster
 ROOT = Path(__file__).parent.parent
 SWEEP = [sys.executable, "-m", "vmfl", "sweep", "config.yaml", "--seeds", "2", "--out", "sweep"]
 

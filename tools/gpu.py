@@ -19,9 +19,8 @@ import numpy as np
 import vmfl
 
 from .benchmark import models
-from .benchmark.workloads import SOURCES, made_up
+from .benchmark.workloads import HEADLINE, SOURCES, made_up
 
-HEADLINE = ("logreg", "mlp", "lenet", "cnn", "pfl_cnn")
 PAPERS_METHODS = ["multifedavg", "fedfairmmfl", "oort-simple", "fedbalancer-simple", "fairhetero-simple"]
 
 

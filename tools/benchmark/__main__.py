@@ -22,11 +22,11 @@ import torch
 from . import ablation, models
 from .job import Job
 from .launch import OFFLINE, Failed, Run, launch, output_of, version
-from .report import Entry, problems, table
-from .workloads import TEST_SAMPLES, WORKLOADS, Workload, write_data
+from .report import PEERS, Entry, problems, table
+from .workloads import HEADLINE, TEST_SAMPLES, WORKLOADS, Workload, write_data
 
-CONTENDERS = ("vmfl", "plain", "pfl", "flower")
-PEER_PACKAGES = {"pfl": ("pfl",), "flower": ("flwr", "ray")}
+CONTENDERS = ("vmfl", "plain", "pfl", "flower", "jax", "central")
+PEER_PACKAGES = {"pfl": ("pfl",), "flower": ("flwr", "ray"), "jax": ("jax",)}
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -35,7 +35,7 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("--device", choices=("cpu", "cuda"), default="cpu")
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), metavar="NAME", help="of %(choices)s")
-    add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, metavar="NAME", help="of %(choices)s")
+    add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS[:4], metavar="NAME", help="of %(choices)s")
     add("--processes", nargs="+", type=int, default=[1, CORES], metavar="N", help="tried for pfl; the best is shown")
     add("--repeats", type=int, default=1, help="of vmfl and the fastest peer, in turn; the table shows medians")
     add("--rounds", type=int, help="instead of each workload's own; the first and last are not timed")
@@ -43,7 +43,7 @@ def parse() -> argparse.Namespace:
     add("--channels-last", action="store_true", help="give the peers their images and weights channels-last")
     add("--accelerations", action="store_true", help="instead of the peers: what each of vmfl's accelerations buys")
     add("--synthetic", action="store_true", help="use made-up data of the same shapes, and download nothing")
-    add("--peer-python", default=sys.executable, metavar="PATH", help="the interpreter that has pfl and Flower")
+    add("--peer-python", default=sys.executable, metavar="PATH", help="the interpreter that has pfl, Flower and JAX")
     add("--json", type=Path, metavar="FILE", help="write every run's figures here")
     args = parser.parse_args()
     if args.rounds is not None and args.rounds < 3:
@@ -68,11 +68,15 @@ def obstacle(contender: str, peer_python: str) -> str:
     return ""
 
 
+def unwritten(contender: str, workload: Workload) -> str:
+    return "not written in JAX" if contender == "jax" and workload.name not in HEADLINE else ""
+
+
 def line_up(workload: Workload, args: argparse.Namespace, obstacles: dict[str, str]) -> list[Entry]:
     counts = {"pfl": args.processes, "flower": [CORES]}
     precisions = {"vmfl": dict.fromkeys(("fp32", args.precision))}
     return [
-        Entry(contender, processes, precision, absent=absent)
+        Entry(contender, processes, precision, absent=absent or unwritten(contender, workload))
         for contender, absent in obstacles.items()
         # A process with no client only waits, and hangs pfl.
         for processes in sorted({min(count, workload.per_round) for count in counts.get(contender, [1])})
@@ -84,7 +88,7 @@ def turns(entries: list[Entry], repeats: int) -> Iterator[Entry]:
     """All of them once, and then again the two whose ratio counts."""
     yield from entries
     ours = [entry for entry in entries if (entry.contender, entry.precision) == ("vmfl", "fp32")]
-    peers = sorted((entry for entry in entries if entry.contender != "vmfl"), key=lambda entry: entry.rate)
+    peers = sorted((entry for entry in entries if entry.contender in PEERS), key=lambda entry: entry.rate)
     yield from (ours + peers[-1:]) * (repeats - 1)
 
 

@@ -45,7 +45,8 @@ class Simulation:
         ]
         self.seconds: list[float] = []
 
-    def _split(self, name: str) -> tuple[Tensor, Tensor]:
+    def split(self, name: str) -> tuple[Tensor, Tensor]:
+        """The normalised images and the labels of "train" or "test"."""
         source, device = SOURCES[self.workload.data], self.job.device
         mean, std = (255 * torch.tensor(values, device=device).view(-1, 1, 1) for values in (source.mean, source.std))
         x, y = (torch.from_numpy(self.arrays[f"{key}_{name}"]).to(device) for key in "xy")
@@ -53,7 +54,7 @@ class Simulation:
 
     @cached_property
     def _clients(self) -> list[tuple[Tensor, Tensor]]:
-        x, y = self._split("train")
+        x, y = self.split("train")
         return list(zip(x.split(self.sizes), y.split(self.sizes), strict=True))
 
     def shuffled(self, client: int) -> tuple[Tensor, Tensor]:
@@ -63,13 +64,14 @@ class Simulation:
 
     def train(self, client: int) -> None:
         """Local SGD on the model, in place."""
-        size = self.workload.batch_size
         for _ in range(self.workload.epochs):
-            x, y = self.shuffled(client)
-            for inputs, labels in zip(x.split(size), y.split(size), strict=True):
-                gradients = torch.autograd.grad(cross_entropy(self.model(inputs), labels), self.parameters)
-                with torch.no_grad():
-                    torch._foreach_add_(self.parameters, gradients, alpha=-self.workload.lr)
+            self.epoch(*self.shuffled(client), self.workload.batch_size)
+
+    def epoch(self, x: Tensor, y: Tensor, batch_size: int) -> None:
+        for inputs, labels in zip(x.split(batch_size), y.split(batch_size), strict=True):
+            gradients = torch.autograd.grad(cross_entropy(self.model(inputs), labels), self.parameters)
+            with torch.no_grad():
+                torch._foreach_add_(self.parameters, gradients, alpha=-self.workload.lr)
 
     def end_round(self) -> None:
         if self.job.device == "cuda":
@@ -78,7 +80,7 @@ class Simulation:
 
     @torch.no_grad()
     def outcome(self, other_gpu_bytes: int = 0) -> Outcome:
-        x, y = self._split("test")
+        x, y = self.split("test")
         self.model.eval()
         predictions = torch.cat([self.model(inputs).argmax(1) for inputs in x.split(250)])
         samples = [self.workload.epochs * sum(self.sizes[client] for client in cohort) for cohort in self.cohorts]

@@ -59,6 +59,8 @@ def environment(job: Job, rank: int) -> dict[str, str]:
     variables = os.environ | NO_TELEMETRY | {"FLWR_HOME": str(job.scratch), "OMP_NUM_THREADS": str(job.threads)}
     if job.contender == "pfl":
         variables |= {"RANK": str(rank), "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    if job.contender == "jax":  # it would otherwise take most of the GPU's memory, and look for other devices
+        variables |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "JAX_PLATFORMS": job.device}
     if job.device == "cpu":
         variables["CUDA_VISIBLE_DEVICES"] = ""
     return variables

@@ -9,8 +9,10 @@ from .workloads import CLASSES, TEST_SAMPLES, Workload
 
 COLUMNS = (
     "Workload", "Contender", "Samples/s", "Spread", "Command s", "Peak MiB", "GPU MiB", "Accuracy",
-    "Over fastest peer", "Target",
+    "Over fastest peer", "Target", "Over JAX", "Over central",
 )  # fmt: skip
+PEERS = ("plain", "pfl", "flower")  # the simulators in PyTorch, which the target refers to
+YARDSTICKS = {"jax": "Over JAX", "central": "Over central"}  # each has a column of its own
 
 
 @dataclass
@@ -50,7 +52,7 @@ def tolerance(accuracy: float) -> float:
 
 def problems(workload: Workload, entries: list[Entry]) -> list[str]:
     found = [f"{workload.name}: {entry.label} failed" for entry in entries if entry.absent == "failed"]
-    if finished := [entry for entry in entries if not entry.absent]:
+    if finished := [entry for entry in entries if not entry.absent and entry.contender != "central"]:
         reference = next((entry for entry in finished if entry.contender == "plain"), finished[-1])
         allowed = tolerance(reference.accuracy)
         found += [
@@ -79,7 +81,7 @@ def cells(entry: Entry) -> dict[str, str]:
 
 def rows(workload: Workload, entries: list[Entry], device: str) -> list[dict[str, str]]:
     """A row for each contender and precision, at its best number of processes."""
-    fastest = max((entry.rate for entry in entries if entry.contender != "vmfl"), default=0)
+    fastest = max((entry.rate for entry in entries if entry.contender in PEERS), default=0)
     target = workload.cuda_target if device == "cuda" else workload.cpu_target
     found = []
     for key in dict.fromkeys((entry.contender, entry.precision) for entry in entries):
@@ -89,13 +91,17 @@ def rows(workload: Workload, entries: list[Entry], device: str) -> list[dict[str
             row["Over fastest peer"] = f"{best.rate / fastest:.2f}x"
             if best.precision == "fp32":
                 row["Target"] = f"{target:g}x, {'met' if best.rate >= target * fastest else 'missed'}"
+        for other in entries if best.contender == "vmfl" and best.rate else ():
+            if other.contender in YARDSTICKS and other.rate:
+                row[YARDSTICKS[other.contender]] = f"{best.rate / other.rate:.2f}x"
         found.append(row)
     return found
 
 
 def table(results: dict[Workload, list[Entry]], device: str) -> str:
-    columns = [column for column in COLUMNS if column != "GPU MiB" or device == "cuda"]
+    found = [row for workload, entries in results.items() for row in rows(workload, entries, device)]
+    filled = {column for row in found for column in row} - ({"GPU MiB"} if device == "cpu" else set())
+    columns = [column for column in COLUMNS if column in filled]
     lines = [columns, ["---"] * 2 + ["---:"] * (len(columns) - 2)]
-    for workload, entries in results.items():
-        lines += [[row.get(column, "") for column in columns] for row in rows(workload, entries, device)]
+    lines += [[row.get(column, "") for column in columns] for row in found]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)

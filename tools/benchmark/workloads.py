@@ -61,6 +61,7 @@ WORKLOADS = {
         Workload("embedding", "mnist", 600, 30, 1, 10, 0.5, 0.02, 12),
     )
 }
+HEADLINE = ("logreg", "mlp", "lenet", "cnn", "pfl_cnn")  # plain chains of layers, which are written in JAX too
 
 
 def made_up(source: Source, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

@@ -10,11 +10,15 @@ from torch import Tensor
 
 from vmfl.data.augment import Augment
 
+_SENT_AT_ONCE = 2**16  # bytes that CUDA copies from ordinary memory without waiting, which is quicker than pinning them
+
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """Copy to the device without waiting for the work queued on it."""
     tensor = torch.from_numpy(array if array.flags.carray else array.copy())
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    if device.type == "cuda" and array.nbytes > _SENT_AT_ONCE:
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 def picker(rows: np.ndarray, device: torch.device) -> Callable[[Tensor], Tensor]:

@@ -46,7 +46,7 @@ def lay_out(lanes: Lanes, batch_size: int, *, pad: bool, fewest_rows: int, few_s
     order, sample_keys = shuffles(lanes, epochs)
 
     # An entry for each lane of each step: how many real samples it has there, and where they begin in `order`.
-    at_work = len(lanes) - np.searchsorted(lanes.steps[::-1], np.arange(lanes.steps[0]), side="right")
+    at_work = lanes.at_work(np.arange(lanes.steps[0]))
     step, lane = counting(np.minimum(round_up(at_work, 2), len(lanes)) if pad and few_shapes else at_work)
     finished = step >= lanes.steps[lane]
     epoch, batch = np.divmod(np.where(finished, 0, step), per_epoch[lane])
@@ -105,11 +105,17 @@ def data_rows(lanes: Lanes, layout: BatchLayout, entries: slice) -> np.ndarray:
 
 
 def gather(
-    feed: Feed, lanes: Lanes, layout: BatchLayout, inputs: Inputs, may_join: np.ndarray | None = None
+    feed: Feed,
+    lanes: Lanes,
+    layout: BatchLayout,
+    inputs: Inputs,
+    may_join: np.ndarray | None = None,
+    stretch: np.ndarray | None = None,
 ) -> Iterator[tuple[np.ndarray, Batch]]:
     """Each call with its batch. The inputs are fetched a block at a time, so that they stay in the cache.
 
     Neighbouring calls for which `may_join` [calls] is true come together, with their batches end to end.
+    So do neighbours that have the same number in `stretch` [calls].
     """
     if not len(layout.calls):
         return
@@ -117,6 +123,8 @@ def gather(
     entries = (high - low) * rows
     block = starts(entries) // max(1, _BLOCK_BYTES.get(feed.device.type, 2**21) // inputs.bytes_each)
     joined = np.zeros(len(block) - 1, bool) if may_join is None else may_join[1:] & may_join[:-1]
+    if stretch is not None:
+        joined |= np.diff(stretch) == 0
     heads = np.flatnonzero(np.r_[True, (np.diff(block) > 0) | ~joined])
     calls = [layout.calls[first:last] for first, last in pairwise([*heads.tolist(), None])]
     sizes, widths = (np.add.reduceat(counts, heads).tolist() for counts in (entries, high - low))

@@ -45,6 +45,10 @@ class Lanes:
         picked = {name: value[index] for name, value in vars(self).items() if name not in ("samples", "hyper")}
         return Lanes(**picked, samples=self.samples, hyper={name: v[index] for name, v in self.hyper.items()})
 
+    def at_work(self, steps: np.ndarray) -> np.ndarray:
+        """How many have not finished by each of these steps, if they are sorted by falling `steps`."""
+        return len(self) - np.searchsorted(self.steps[::-1], steps, side="right")
+
     def seen(self, batch_size: int) -> np.ndarray:
         """The samples that each goes through, with a short last batch counted as a full one."""
         return self.steps * np.minimum(self.sizes, batch_size)

@@ -188,7 +188,7 @@ def convolution_work(properties: ModelProperties) -> int:
     return sum(call.result.numel() * call.shapes[1][1:].numel() for call in calls if call.result) // ROWS
 
 
-def _kernels_channels_last(like: Tensor, lanes: int) -> Tensor:
+def kernels_channels_last(like: Tensor, lanes: int) -> Tensor:
     if like.dim() != 5:
         return empty_lanes(like, lanes)
     _, out, channels, height, width = like.shape
@@ -202,7 +202,7 @@ class ChannelsLast(Acceleration):
         if not convolution_work(trainer.properties):
             return trainer
         step = replace(trainer.step, forward=self._with_rule(trainer.step.forward), around_backward=AlikeLayouts)
-        return replace(trainer, step=step, allocate=_kernels_channels_last)
+        return replace(trainer, step=step, allocate=kernels_channels_last)
 
     def evaluation(self, predictor: Predictor) -> Predictor:
         if not convolution_work(predictor.properties):
