@@ -10,7 +10,7 @@ from torch import Tensor
 from vmfl.data.feed import Feed, upload
 from vmfl.engine.lanes import Lanes, shuffles, step_keys
 from vmfl.engine.step import Batch
-from vmfl.utils.ragged import counting, starts
+from vmfl.utils.ragged import counting, ranges, starts
 
 _BLOCK_BYTES = {"cpu": 2**21, "cuda": 2**27}  # of samples that are decoded at once
 
@@ -63,15 +63,18 @@ def lay_out(lanes: Lanes, batch_size: int, *, pad: bool, fewest_rows: int, few_s
     if pad:
         rows = np.maximum(np.full_like(rows, rows.max()) if few_shapes else rows, 2)
 
-    entry, row = counting(np.repeat(rows, width))
-    is_real = row < real[entry]
-    source = begin[entry] + row * is_real
+    # An entry for each row. Padding repeats its batch's first sample.
+    rows_each = np.repeat(rows, width)
+    source = ranges(begin, rows_each)
+    share = np.repeat((1 / np.maximum(real, 1)).astype(np.float32), rows_each)
+    padding = ranges(starts(rows_each) + real, rows_each - real)
+    source[padding], share[padding] = np.repeat(begin, rows_each - real), 0
     return BatchLayout(
         calls=np.stack([step[heads], lane[heads], lane[heads] + width, rows], 1),
         step_keys=step_keys(lanes.key[lane], step),
-        lane=lane[entry],
+        lane=np.repeat(lane, rows_each),
         item=order[source],
-        share=(1 / np.maximum(real, 1)).astype(np.float32)[entry] * is_real,
+        share=share,
         sample_keys=sample_keys[source],
     )
 

@@ -57,8 +57,9 @@ class Lanes:
 def shuffles(lanes: Lanes, epochs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each lane's order in each of its epochs, end to end, and a key for each sample, which drives its augmentation."""
     lane, epoch = counting(epochs)
-    passes, item = counting(lanes.sizes[lane])
-    draws = keys.bits(keys.bits(lanes.key[lane], epoch)[passes], item)
+    sizes, pass_keys = lanes.sizes[lane], keys.bits(lanes.key[lane], epoch)
+    passes, item = counting(sizes)
+    draws = keys.bits(np.repeat(pass_keys, sizes), item)
     # One plain sort does every shuffle: by pass, then by the draw's top bits, with the item in the lowest bits.
     item_bits = int(lanes.sizes.max()).bit_length()
     if item_bits + len(lane).bit_length() <= 63 - _DRAW_BITS:

@@ -3,6 +3,7 @@
 A small model's step is a chain of kernels that each take a few microseconds, whatever they do. So their number counts.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,11 +12,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.autograd.graph import _engine_run_backward
 
 from vmfl.engine.acceleration import Acceleration
 from vmfl.engine.chunk import ChunkTrainer
 from vmfl.engine.fast.cuda.triton_rule import kernels_take, triton_works
 from vmfl.engine.losses import cross_entropy
+from vmfl.engine.step import Batch, Step
 
 _BLOCK = 512  # outputs for each program, unless one sample has more
 _MOST_CLASSES = 4096
@@ -73,14 +76,22 @@ def _cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
     return cross_entropy(outputs, targets)
 
 
+class _ShortStep(Step):
+    def backward(self, losses: Tensor, batch: Batch, sources: Sequence[Any]) -> Sequence[Tensor | None]:
+        """Straight from the shares, which saves the two kernels that sum the losses and make that sum's gradient."""
+        options = {"keep_graph": False, "create_graph": False, "allow_unreachable": True, "accumulate_grad": False}
+        with self.around_backward():
+            return _engine_run_backward((losses,), (batch.share,), inputs=tuple(sources), **options)
+
+
 class TritonLoss(Acceleration):
     name = "triton_loss"
 
     def training(self, trainer: ChunkTrainer) -> ChunkTrainer:
         step = trainer.step
         self.used = step.loss.function is cross_entropy and triton_works()
-        loss = replace(step.loss, function=_cross_entropy)
-        return replace(trainer, step=replace(step, loss=loss)) if self.used else trainer
+        step = _ShortStep(**vars(step) | {"loss": replace(step.loss, function=_cross_entropy)})
+        return replace(trainer, step=step) if self.used else trainer
 
 
 ACCELERATION = TritonLoss
