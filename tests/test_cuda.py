@@ -133,10 +133,10 @@ def test_a_chunk_never_reads_the_device_or_mixes_in_host_tensors():
 def test_chunks_halve_when_memory_runs_out(monkeypatch, caplog):
     begin = chunk.Chunk.__init__
 
-    def limited(self, trainer, starts, lanes, layout):
+    def limited(self, trainer, starts, lanes, *rest):
         if len(lanes) > 3:
             raise torch.OutOfMemoryError
-        begin(self, trainer, starts, lanes, layout)
+        begin(self, trainer, starts, lanes, *rest)
 
     monkeypatch.setattr(chunk.Chunk, "__init__", limited)
     trainer, _ = assert_matches_plain_loop(*zoo.case(zoo.mlp, zoo.VECTOR, 96), make_lanes([6] * 16, 4), 4, width=8)

@@ -194,8 +194,9 @@ class Product(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradients: Tensor) -> tuple[Tensor | None, ...]:
         (images, weights), gradients = ctx.saved_tensors, gradients.contiguous()
-        of_images = None
+        of_images = of_weights = of_bias = None
         if ctx.needs_input_grad[0]:
             of_images = _outputs(gradients, weights, None, ctx.window.backward(weights.shape[1]), backward=True)
-        of_weights, of_bias = _weight_gradients(images, gradients, ctx.window)
+        if any(ctx.needs_input_grad[1:]):
+            of_weights, of_bias = _weight_gradients(images, gradients, ctx.window)
         return of_images, of_weights, of_bias if ctx.needs_input_grad[2] else None, None
