@@ -1,4 +1,4 @@
-"""Run every GPU test and GPU benchmark within 8 minutes, on made-up data, with no download.
+"""Run every GPU test and GPU benchmark on made-up data, with no download.
 
 Run as `python -m tools.gpu [--peer-python PATH]` from the checkout; vmfl need not be installed. Each part has its own
 time limit, and one that fails or runs out of time does not stop the others.
@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
@@ -24,6 +25,7 @@ from .benchmark.workloads import HEADLINE, SOURCES, made_up
 PAPERS_METHODS = ["multifedavg", "fedfairmmfl", "oort-simple", "fedbalancer-simple", "fairhetero-simple"]
 
 
+@cache
 def stand_in(train: int, test: int, classes: int) -> dict[str, np.ndarray]:
     """Colour images of 32x32 in the numbers of a real data set."""
     random = np.random.default_rng(0)
@@ -38,12 +40,12 @@ def job(name: str, device: str, rounds: int | None, scratch: str) -> None:
     options: dict[str, Any] = {"out": mkdtemp(dir=scratch), "quiet": True}
     if name in ("fpc", "study"):
         shared |= {"tasks.cifar10.data": cifar, "tasks.gtsrb.data": stand_in(39_209, 12_630, 43)}
-    start = time.perf_counter()
+    start, runs = time.perf_counter(), []
     if name == "fpc":
         result, target = vmfl.train("fpc", shared, **options), "100 rounds in 5 s"
     elif name == "study":
         study = vmfl.sweep("fpc-study", shared, grid={"policy": PAPERS_METHODS}, **options)
-        result, target = study.runs[-1], "50 runs in 120 s"
+        result, runs, target = study.runs[-1], study.runs, "50 runs in 120 s"
     else:
         small_clients = {"local": {"batch_size": 10}, "eval": {"every": 10}}
         if name == "pfl_cnn":
@@ -60,10 +62,14 @@ def job(name: str, device: str, rounds: int | None, scratch: str) -> None:
         result = vmfl.train(
             config | small_clients | {"tasks": {"t": {"data": cifar, "model": model}}}, shared, **options
         )
+    elapsed = time.perf_counter() - start
     seconds, summary = result.metrics["seconds"], result.summary
+    samples = sum(run.metrics["samples"].sum() for run in runs or [result])
     print(
         f"{name} on {summary['device']}: {seconds.iloc[-1]:.1f} s in rounds (median {seconds.diff().median():.3f} s), "
-        f"{time.perf_counter() - start:.1f} s in all; target: {target}; {summary['status']}; audit {summary['audit']}"
+        f"{elapsed:.1f} s in all, {samples / seconds.iloc[-1]:,.0f} samples/s; target: {target}; {summary['status']}; "
+        f"audit {summary['audit']}",
+        flush=True,
     )
 
 
@@ -82,25 +88,26 @@ def part(arguments: list[str], limit: float) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tools.gpu", description=__doc__)
-    parser.add_argument("--peer-python", default=sys.executable, help="the interpreter that has pfl")
-    parser.add_argument("--job", choices=("fpc", "study", "pfl_cnn", "million"), help="run only this whole job")
+    parser.add_argument("--peer-python", default=sys.executable, help="the interpreter that has pfl and JAX")
+    parser.add_argument("--job", nargs="+", choices=("fpc", "study", "pfl_cnn", "million"), help="run only these jobs")
     parser.add_argument("--device", default="cuda", help="cpu tries out a job without a GPU")
     parser.add_argument("--rounds", type=int, help="instead of the job's own")
     args = parser.parse_args()
     if args.job:
         with TemporaryDirectory() as scratch:
-            job(args.job, args.device, args.rounds, scratch)
+            for name in args.job:
+                job(name, args.device, args.rounds, scratch)
         return 0
     benchmark = ["-m", "tools.benchmark", "--device", "cuda", "--synthetic", "--peer-python", args.peer_python]
+    tests = "tests/test_audit.py", "tests/test_cuda.py", "tests/test_triton.py"
+    headline = [*benchmark, "--workloads", *HEADLINE]
     parts = [
-        (["-m", "vmfl", "doctor", "--device", "cuda"], 45),
-        (["-m", "pytest", "-q", "-m", "gpu", "--tb=short", "tests/test_audit.py", "tests/test_cuda.py"], 75),
-        ([*benchmark, "--contenders", "vmfl", "plain", "pfl", "--processes", "4", "--workloads", *HEADLINE], 150),
-        *(
-            (["-m", "tools.gpu", "--job", name], limit)
-            for name, limit in (("fpc", 25), ("million", 30), ("pfl_cnn", 55))
-        ),
-        (["-m", "tools.gpu", "--job", "study"], 100),
+        (["-m", "vmfl", "doctor", "--device", "cuda"], 90),
+        (["-m", "pytest", "-q", "-n", "8", "-m", "gpu", "--tb=short", *tests], 120),
+        ([*headline, "--contenders", "vmfl", "jax", "central", "--rounds", "100"], 300),
+        ([*headline, "--contenders", "pfl", "--processes", "1", "4", "8", "--rounds", "4"], 300),
+        (["-m", "tools.gpu", "--job", "fpc", "million", "pfl_cnn", "study"], 300),
+        ([*benchmark, "--accelerations", "--workloads", "logreg", "lenet", "pfl_cnn", "--rounds", "15"], 90),
     ]
     return int(not all([part(arguments, limit) for arguments, limit in parts]))  # noqa: C419 (all of them run)
 

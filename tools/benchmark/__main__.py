@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -107,6 +108,8 @@ def prepared(workload: Workload, args: argparse.Namespace) -> Iterator[Callable[
                     workload, entry.contender, data, init, Path(scratch), args.device, CORES,
                     entry.processes, entry.precision, args.channels_last, without,
                 )  # fmt: skip
+                if args.accelerations and args.device == "cuda":  # none of them leaves a trace in the process
+                    return Run(import_module(f"{__package__}.contenders.vmfl").run(job), wall_seconds=0, peak_bytes=0)
                 return launch(job, args.peer_python if entry.contender in PEER_PACKAGES else sys.executable)
 
         yield run

@@ -35,7 +35,7 @@ from vmfl.utils.nested import map_tensors, tensors_in
 
 MOST_SHAPES = 256  # that are captured for each task
 _MOST_STEPS = 16  # in one graph
-_OPERATIONS_IN_A_GRAPH = 400  # of several steps. Beside so many, the fixed cost of a launch no longer matters
+_OPERATIONS_IN_A_GRAPH = 200  # of several steps. Beside so many, the fixed cost of a launch no longer matters
 _ALIGNMENT = 256  # numbers
 
 

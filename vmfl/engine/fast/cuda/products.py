@@ -18,9 +18,6 @@ from torch.autograd.function import once_differentiable
 
 from vmfl.engine.fast.cuda.windows import Window
 
-_ENOUGH_PROGRAMS = 512  # to fill a large GPU. With fewer, long sums are cut into parts that run side by side
-_SHORTEST_PART = 4  # tiles
-
 
 class Tile(NamedTuple):
     """How much of a product one program holds at a time."""
@@ -28,8 +25,8 @@ class Tile(NamedTuple):
     pixels: int
     entries: int  # of a patch
     outputs: int  # channels
-    warps: int = 4
-    stages: int = 3
+    warps: int  # groups of 32 threads
+    stages: int  # tiles that are on their way from memory at once
 
 
 @triton.jit
@@ -90,7 +87,7 @@ def _outputs_kernel(
 def _weight_gradient_kernel(
     images, gradients, results, batch, tiles,
     W: tl.constexpr, OUT: tl.constexpr, LENGTH: tl.constexpr, PRECISION: tl.constexpr,
-    PIXELS: tl.constexpr, ENTRIES: tl.constexpr, OUTPUTS: tl.constexpr, FLIP: tl.constexpr,
+    PIXELS: tl.constexpr, ENTRIES: tl.constexpr, OUTPUTS: tl.constexpr,
 ):  # fmt: skip
     """results[lane, part] = the weights' gradient and then the bias's, summed over one part of the pixels."""
     entry_tiles: tl.constexpr = (W.entries + ENTRIES - 1) // ENTRIES
@@ -101,40 +98,28 @@ def _weight_gradient_kernel(
     images += lane * batch * (W.height * W.width * W.channels)
     gradients += lane * pixels * OUT
 
-    if FLIP:
-        total = tl.zeros((OUTPUTS, ENTRIES), tl.float32)
-    else:
-        total = tl.zeros((ENTRIES, OUTPUTS), tl.float32)
+    total = tl.zeros((OUTPUTS, ENTRIES), tl.float32)
     for_bias = tl.zeros((PIXELS, OUTPUTS), tl.float32)
     for tile in range(part * tiles, (part + 1) * tiles):
         pixel = tile * PIXELS + tl.arange(0, PIXELS)
         real = (pixel < pixels)[:, None] & (out < OUT)[None, :]
         gradient = tl.load(gradients + pixel[:, None] * OUT + out[None, :], real, 0.0)
-        patches = _patches(images, pixel, pixels, entry, W)
-        if FLIP:
-            total = tl.dot(tl.trans(gradient), patches, total, input_precision=PRECISION)
-        else:
-            total = tl.dot(tl.trans(patches), gradient, total, input_precision=PRECISION)
+        total = tl.dot(tl.trans(gradient), _patches(images, pixel, pixels, entry, W), total, input_precision=PRECISION)
         for_bias += gradient
-    if FLIP:
-        total = tl.trans(total)
     results += (lane * tl.num_programs(1) + part) * LENGTH
-    real = (entry < W.entries)[:, None] & (out < OUT)[None, :]
-    tl.store(results + entry[:, None] + out[None, :] * W.entries, total, real)
+    real = (out < OUT)[:, None] & (entry < W.entries)[None, :]
+    tl.store(results + out[:, None] * W.entries + entry[None, :], total, real)
     if tl.program_id(0) % entry_tiles == 0:
         tl.store(results + OUT * W.entries + out, tl.sum(for_bias, 0), out < OUT)
-
-
-FORCE: dict = {}
 
 
 def _outputs(images: Tensor, weights: Tensor, biases: Tensor | None, window: Window, backward: bool) -> Tensor:
     """With `backward`, `images` are the outputs' gradients, and the results are the inputs' gradients."""
     (lanes, batch), out = images.shape[:2], weights.shape[-1 if backward else 1]
     pixels = batch * window.out_height * window.out_width
-    tile = FORCE.get("tile") or Tile(_fit(pixels, 128), 32, _fit(out, 64))
+    tile = _tile_for_outputs(pixels, window, out, backward)
     programs = triton.cdiv(pixels, tile.pixels) * triton.cdiv(out, tile.outputs)
-    parts, tiles = _parts(triton.cdiv(window.entries, tile.entries), lanes * programs)
+    parts, tiles = _parts(triton.cdiv(window.entries, tile.entries), lanes * programs, enough=512, shortest=4)
     results = images.new_empty(lanes, parts, batch, window.out_height, window.out_width, out)
     _outputs_kernel[programs, parts, lanes](
         images, weights, biases, results, batch, tiles, window, out, backward, _precision(), *tile[:3],
@@ -147,16 +132,35 @@ def _weight_gradients(images: Tensor, gradients: Tensor, window: Window) -> tupl
     """Those of the weights and of the bias."""
     (lanes, batch), out = images.shape[:2], gradients.shape[-1]
     pixels, size = batch * window.out_height * window.out_width, out * window.entries
-    tile = FORCE.get("tile") or Tile(_fit(pixels, 32), _fit(window.entries, 128), _fit(out, 64))
+    tile = _tile_for_weight_gradients(pixels, window, out)
     programs = triton.cdiv(window.entries, tile.entries) * triton.cdiv(out, tile.outputs)
-    parts, tiles = _parts(triton.cdiv(pixels, tile.pixels), lanes * programs)
+    parts, tiles = _parts(triton.cdiv(pixels, tile.pixels), lanes * programs, enough=2048, shortest=8)
     results = images.new_empty(lanes, parts, size + out)
     _weight_gradient_kernel[programs, parts, lanes](
-        images, gradients, results, batch, tiles, window, out, size + out, _precision(), *tile[:3], FORCE.get("flip", False),
+        images, gradients, results, batch, tiles, window, out, size + out, _precision(), *tile[:3],
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     of_weights, of_bias = _summed(results).split([size, out], 1)
     return of_weights.view(lanes, out, window.kernel_height, window.kernel_width, -1), of_bias
+
+
+def _tile_for_outputs(pixels: int, window: Window, out: int, backward: bool) -> Tile:
+    """The sizes here and below were the fastest, or near it, of those tried on an H200.
+
+    A thread loads four channels at once. Where they do not come in fours, loading ahead costs more than it gains.
+    """
+    if window.channels % 4 and out <= 32:
+        return Tile(_fit(pixels, 256), 16, _fit(out, 32), warps=4, stages=1)
+    in_fours = window.channels % 4 == 0 and (out % 4 == 0 or not backward)
+    return Tile(_fit(pixels, 128), 32, _fit(out, 64), warps=4, stages=3 if in_fours else 1)
+
+
+def _tile_for_weight_gradients(pixels: int, window: Window, out: int) -> Tile:
+    if pixels <= 64:  # so short a sum that writing the result is most of the work
+        return Tile(_fit(pixels, 32), _fit(window.entries, 128), 16, warps=4, stages=1)
+    if out <= 16:
+        return Tile(16, _fit(window.entries, 128), 16, warps=2, stages=1)
+    return Tile(32, _fit(window.entries, 64), _fit(out, 64), warps=1 if window.entries <= 32 else 2, stages=2)
 
 
 def _fit(size: int, most: int) -> int:
@@ -164,9 +168,12 @@ def _fit(size: int, most: int) -> int:
     return min(max(triton.next_power_of_2(size), 16), most)
 
 
-def _parts(tiles: int, programs: int) -> tuple[int, int]:
-    """Into how many parts a sum over so many tiles is cut, and the tiles in each."""
-    wanted = max(1, min(FORCE.get("programs", _ENOUGH_PROGRAMS) // programs, tiles // _SHORTEST_PART))
+def _parts(tiles: int, programs: int, enough: int, shortest: int) -> tuple[int, int]:
+    """Into how many parts a sum over so many tiles is cut, and the tiles in each.
+
+    Parts run side by side. They are made until there are `enough` programs to fill a GPU, or each has `shortest` tiles.
+    """
+    wanted = max(1, min(enough // programs, tiles // shortest))
     each = triton.cdiv(tiles, wanted)
     return triton.cdiv(tiles, each), each
 
@@ -177,7 +184,7 @@ def _summed(parts: Tensor) -> Tensor:
 
 def _precision() -> str:
     """tf32x3 splits each fp32 factor into two TF32 numbers, and adds three products: that is as exact as fp32."""
-    return FORCE.get("precision") or ("tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3")
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
 
 
 class Product(torch.autograd.Function):

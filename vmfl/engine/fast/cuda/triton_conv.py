@@ -10,14 +10,22 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from vmfl.data.feed import channels_first
 from vmfl.engine.chunk import ChunkTrainer
 from vmfl.engine.fast.cpu.all_lanes import all_lanes
-from vmfl.engine.fast.cpu.channels_last import kernels_channels_last, channels_last
+from vmfl.engine.fast.cpu.channels_last import channels_last, kernels_channels_last
 from vmfl.engine.fast.cuda.products import Product
 from vmfl.engine.fast.cuda.triton_rule import MOST_ENTRIES, TritonRule, is_shared, kernels_take
 from vmfl.engine.fast.cuda.windows import Window
 from vmfl.engine.intercept import Call, Rule
-from vmfl.engine.predictor import Predictor
+from vmfl.engine.step import Forward
+from vmfl.engine.survey import ModelProperties
+
+# These have other code for channels-last images, which vmap cannot follow.
+_ASK_FOR_THE_LAYOUT = (
+    *(F.batch_norm, F.group_norm, F.instance_norm),
+    *(F.adaptive_avg_pool2d, F.interpolate, F.pixel_shuffle, F.pixel_unshuffle),
+)
 
 
 def _conv2d(
@@ -44,23 +52,25 @@ def _convolve(window: Window, x: Tensor, weight: Tensor, bias: Tensor | None) ->
     return Product.apply(x.movedim(2, -1), weight.movedim(2, -1), bias, window).movedim(-1, 2)
 
 
+def _on_channels_first(function: Call, call: Call, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return call(function, channels_first(input), *args, **kwargs)
+
+
 class TritonConv(TritonRule):
     name = "triton_conv"
     functions = (F.conv2d,)
 
     def rule(self, stacked: bool) -> Rule:
-        return {F.conv2d: partial(_conv2d, stacked), Tensor.view: channels_last(stacked)[Tensor.view]}
+        rule = {F.conv2d: partial(_conv2d, stacked), Tensor.view: channels_last(stacked)[Tensor.view]}
+        return rule | {function: partial(_on_channels_first, function) for function in _ASK_FOR_THE_LAYOUT if stacked}
+
+    def with_rule(self, forward: Forward, properties: ModelProperties) -> Forward:
+        forward = super().with_rule(forward, properties)
+        return replace(forward, arrange_inputs=lambda x: x) if self.used else forward
 
     def training(self, trainer: ChunkTrainer) -> ChunkTrainer:
         trainer = super().training(trainer)
-        if not self.used:
-            return trainer
-        step = replace(trainer.step, forward=replace(trainer.step.forward, arrange_inputs=lambda x: x))
-        return replace(trainer, step=step, allocate=kernels_channels_last)
-
-    def evaluation(self, predictor: Predictor) -> Predictor:
-        forward = self.with_rule(predictor.forward, predictor.properties)
-        return replace(predictor, forward=replace(forward, arrange_inputs=lambda x: x)) if self.used else predictor
+        return replace(trainer, allocate=kernels_channels_last) if self.used else trainer
 
 
 ACCELERATION = TritonConv

@@ -17,9 +17,9 @@ from vmfl.engine.intercept import Call, Rule
 
 def _linear(stacked: bool, call: Call, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     ordinary = input.shape[-1:] == weight.shape[1:] and (bias is None or bias.shape == weight.shape[:1])
-    if ordinary and kernels_take(input, weight, bias) and not is_shared(weight, stacked):
-        if input.shape[:-1].numel() * len(weight) <= MOST_ENTRIES:
-            return all_lanes(stacked, _multiply, input, weight, bias)
+    fits = ordinary and input.shape[:-1].numel() * len(weight) <= MOST_ENTRIES
+    if fits and kernels_take(input, weight, bias) and not is_shared(weight, stacked):
+        return all_lanes(stacked, _multiply, input, weight, bias)
     return call(F.linear, input, weight, bias)
 
 

@@ -18,8 +18,6 @@ from vmfl.engine.fast.cpu.all_lanes import all_lanes
 from vmfl.engine.fast.cuda.triton_rule import TritonRule, kernels_take
 from vmfl.engine.fast.cuda.windows import Window
 from vmfl.engine.intercept import OTHERS, Call, Rule
-from vmfl.engine.predictor import Predictor
-from dataclasses import replace
 
 _BLOCK = 512  # numbers for each program
 _LARGEST_WINDOW = 25  # pixels: the kernels' loops over them are unrolled
@@ -130,9 +128,6 @@ class TritonPool(TritonRule):
 
         relus = {function: partial(relu, function) for function in (F.relu, torch.relu, Tensor.relu)}
         return relus | {F.max_pool2d: max_pool2d, OTHERS: last_relu.clear}
-
-    def evaluation(self, predictor: Predictor) -> Predictor:
-        return replace(predictor, forward=self.with_rule(predictor.forward, predictor.properties))
 
 
 ACCELERATION = TritonPool

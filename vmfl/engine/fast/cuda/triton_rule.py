@@ -14,6 +14,7 @@ from torch._C._functorch import is_batchedtensor
 from vmfl.engine.acceleration import Acceleration
 from vmfl.engine.chunk import ChunkTrainer
 from vmfl.engine.intercept import Rule
+from vmfl.engine.predictor import Predictor
 from vmfl.engine.step import Forward
 from vmfl.engine.survey import ModelProperties
 
@@ -57,6 +58,9 @@ class TritonRule(Acceleration):
     def training(self, trainer: ChunkTrainer) -> ChunkTrainer:
         forward = self.with_rule(trainer.step.forward, trainer.properties)
         return replace(trainer, step=replace(trainer.step, forward=forward))
+
+    def evaluation(self, predictor: Predictor) -> Predictor:
+        return replace(predictor, forward=self.with_rule(predictor.forward, predictor.properties))
 
     def with_rule(self, forward: Forward, properties: ModelProperties) -> Forward:
         self.used = any(call.function in self.functions for call in properties.calls) and triton_works()

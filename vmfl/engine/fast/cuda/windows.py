@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
+from typing import Any
 
 Pair = int | Sequence[int]  # down and across, or one number for both
 
@@ -31,9 +33,9 @@ class Window:
     def over(cls, image: Sequence[int], kernel: Pair, stride: Pair, padding: Pair, dilation: Pair) -> "Window":
         """From the settings of a PyTorch layer. `image` is its channels, height and width."""
         channels, *sides = image
-        settings = [(one, one) if isinstance(one, int) else (one[0], one[-1]) for one in (kernel, stride, padding, dilation)]
-        out = [(side + 2 * pad - apart * (taps - 1) - 1) // step + 1 for side, taps, step, pad, apart in zip(sides, *settings, strict=True)]
-        return cls(*map(int, (*sides, channels, *out, *(number for pair in settings for number in pair))))
+        pairs = [_pair(setting) for setting in (kernel, stride, padding, dilation)]
+        outputs = map(_outputs_along, sides, *pairs)
+        return cls(*map(int, (*sides, channels, *outputs, *chain(*pairs))))
 
     @property
     def entries(self) -> int:
@@ -62,3 +64,11 @@ class Window:
             gap_down=self.stride_down,
             gap_across=self.stride_across,
         )
+
+
+def _pair(setting: Any) -> tuple[int, int]:
+    return (setting[0], setting[-1]) if isinstance(setting, Sequence) else (setting, setting)
+
+
+def _outputs_along(side: int, kernel: int, stride: int, padding: int, dilation: int) -> int:
+    return (side + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
