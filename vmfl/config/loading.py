@@ -10,8 +10,9 @@ from vmfl.config.conflicts import refuse_overruled
 from vmfl.config.hints import hint
 from vmfl.config.schema import CHOICES, PATH_KEYS, Config, validated
 from vmfl.config.yaml_text import parse
-from vmfl.data.sources import KNOWN
-from vmfl.utils.choices import OBJECT
+from vmfl.data.given import spelled_out
+from vmfl.data.known import is_known
+from vmfl.utils.choices import OBJECT, Choice
 from vmfl.utils.errors import UnknownName, VmflError, unknown
 
 Source = str | os.PathLike | Mapping[str, Any] | None
@@ -58,6 +59,8 @@ def _read(source: Source, parents: tuple[Path, ...]) -> dict[str, Any]:
 
 def _anchored(key: str, value: Any, folder: Path) -> Any:
     """`value` with the paths in it made absolute."""
+    if key.rpartition(".")[2].lower() == "partition":
+        value = spelled_out(value)
     is_path = key.rpartition(".")[2].lower() in PATH_KEYS
     if isinstance(value, Mapping) and not (is_path and not any(isinstance(v, str) for v in value.values())):
         return {name: _anchored(str(name), item, folder) for name, item in value.items()}
@@ -67,7 +70,7 @@ def _anchored(key: str, value: Any, folder: Path) -> Any:
         return os.path.abspath(folder / Path(value).expanduser())
     if not isinstance(value, str) or value.startswith(OBJECT):
         return value
-    if is_path and value.lower() in KNOWN:
+    if is_path and is_known(value, folder):
         return value.lower()
     path = folder / os.path.expanduser(value)
     if re.search(r"\.py(:\w*)?$", value) or (is_path and (path.suffix or os.sep in value or path.exists())):
@@ -95,7 +98,7 @@ def _set(old: Any, path: list[str], value: Any, where: tuple[str, ...]) -> Any:
     if is_choice and old is not None and not isinstance(old, Mapping):
         old = {"name": old}
     if not path:
-        if is_choice and value is not None:
+        if is_choice and value is not None and not isinstance(value, Choice):
             value = value if isinstance(value, Mapping) else {"name": value}
             return {**old, **value} if old and value.get("name", old.get("name")) == old.get("name") else value
         if not (isinstance(old, Mapping) and isinstance(value, Mapping)) or where[-1] in (*PATH_KEYS, "sweep"):

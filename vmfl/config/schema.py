@@ -18,6 +18,7 @@ from vmfl.algorithms.protocol import Algorithm
 from vmfl.config.devices import SPEEDS, Devices, LogNormal, Speeds, Stragglers
 from vmfl.config.schedules import SCHEDULES, Constant, Schedule
 from vmfl.data.augment import Augment
+from vmfl.data.given import Indices
 from vmfl.data.partitions import PARTITIONS, Dirichlet, Partition, Replacement
 from vmfl.engine.fast import ACCELERATIONS
 from vmfl.models import MODELS
@@ -26,20 +27,21 @@ from vmfl.policies.protocol import Policy
 from vmfl.transforms.compression import COMPRESSIONS, Compression
 from vmfl.transforms.faults import FAULTS, Fault
 from vmfl.transforms.privacy import Privacy
-from vmfl.utils.choices import OBJECT, Choice, Settings, choose, is_reference, placeholder
+from vmfl.utils.choices import OBJECT, Choice, Settings, choose, is_reference, named, placeholder
 from vmfl.utils.errors import UnknownName, VmflError, unknown
 
 MOST_CLIENTS = 10_000_000
 MOST_ROUNDS = 1_000_000
 MOST_RUNS = 10_000
-PATH_KEYS = ("data", "test_data", "init", "path")
+PATH_KEYS = ("data", "test_data", "init", "path", "trace")
 SEEDED_HASH = "partition or speeds"  # among the hashes that guard a resume
-CLIENT_FIGURES = ("client_mean", "client_std", "client_worst")
-LOSS_NAMES = ("cross_entropy", "mse", "l1")
+CLIENT_FIGURES = ("client_mean", "client_std", "client_worst", "client_pooled")
+LOSS_NAMES = ("cross_entropy", "multi_label", "mse", "l1")
+SCORE_NAMES = ("auc", "f1")  # the built-in metrics, which the loss multi_label has by default
 CHOICES: dict[str, tuple[str, type[Choice], dict[str, Any]]] = {
     "policy": ("policy", Policy, POLICIES),
     "speeds": ("kind of speeds", Speeds, SPEEDS),
-    "partition": ("partition", Partition, PARTITIONS),
+    "partition": ("partition", Partition, PARTITIONS | named(Indices)),
     "server": ("server rule", ServerRule, SERVER_RULES),
     "algorithm": ("algorithm", Algorithm, ALGORITHMS),
     "aggregator": ("aggregator", Aggregator, AGGREGATORS),
@@ -61,11 +63,11 @@ class WithChoices(Settings):
         default = cls.model_fields[info.field_name].default
         if isinstance(value, Mapping) and "name" not in map(str.lower, map(str, value)):
             value = {"name": default and default.name, **value}
-        named = (
+        given = (
             {str(key).lower(): item for key, item in value.items()} if isinstance(value, Mapping) else {"name": value}
         )
-        if default is None and str(named["name"]).lower() == "none":
-            if named["name"] is None and len(named) > 1:
+        if default is None and str(given["name"]).lower() == "none":
+            if given["name"] is None and len(given) > 1:
                 raise VmflError(f"needs a name, which is one of {', '.join(CHOICES[info.field_name][2])}")
             return None
         return choose(value, *CHOICES[info.field_name])
@@ -136,6 +138,7 @@ class Task(Settings):
     client_column: str | None = None
     ignore_columns: tuple[str, ...] = ()
     missing: Literal["drop", "fill"] | None = None  # what to do with a table's missing cells; None refuses them
+    per_client: bool = False  # whether a folder of images or Parquet files has an entry for each client
     image_size: Positive | tuple[Positive, Positive] | None = None
     fraction: float = Field(1, gt=0, le=1)
     normalize: Normalize | bool | None = None  # None: images and tables, by their own statistics
@@ -158,7 +161,7 @@ class Task(Settings):
     def regression(self) -> bool | None:
         """None if only the data can tell."""
         if self.loss in LOSS_NAMES:
-            return self.loss != "cross_entropy"
+            return self.loss in ("mse", "l1")
         return None if self.targets is None else self.targets == "values"
 
     @field_validator("model", "loss")
@@ -183,6 +186,9 @@ class Task(Settings):
     def _own_names(cls, metrics: dict[str, Any]) -> dict[str, Any]:
         if taken := metrics.keys() & {"loss", "train_loss", "slots", *CLIENT_FIGURES}:
             raise VmflError(f"'{min(taken)}' is one of vmfl's own columns: name the metric otherwise")
+        for name in metrics.values():
+            if isinstance(name, str) and not is_reference(name) and name not in SCORE_NAMES:
+                raise unknown("metric", name, SCORE_NAMES)
         return metrics
 
 
