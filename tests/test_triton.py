@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 import zoo
 from oracle import assert_matches_plain_loop, make_lanes
+from same import assert_same_run
 from torch import nn
 from torch.func import vmap
 
@@ -115,3 +116,18 @@ def test_a_model_trains_on_the_kernels(monkeypatch, caplog, width):
     lanes = make_lanes([6, 3], 4, momentum=0.5)
     trainer, _ = assert_matches_plain_loop(*zoo.case(model, zoo.IMAGE, 9), lanes, 4, device=DEVICE, width=width)
     assert trainer.path.used == [one.name for one in PLUG_INS] and not caplog.records
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "settings",
+    [*({"algorithm": name} for name in ("scaffold", "moon", "fedsam")), {"precision": "bf16"}, {"precision": "tf32"}],
+    ids=str,
+)
+def test_whole_runs_pass_their_audit_on_the_kernels_and_repeat_exactly(train, settings, caplog):
+    _, x, y = zoo.case(None, zoo.IMAGE, 200)
+    config = {"clients": 6, "per_round": 4, "rounds": 2, "device": "cuda", "local": {"batch_size": 8}}
+    config["tasks"] = {"t": {"data": (x, y), "model": "cnn"}}
+    first, second = train(settings, config), train(settings, config)
+    assert {one.name for one in PLUG_INS} <= {*first.summary["audit"]["t"]["accelerations"]} and not caplog.records
+    assert_same_run(first, second)
