@@ -8,6 +8,9 @@ Images are [lanes, batch, height, width, channels], and weights [lanes, out, hei
 Nothing is chosen by a stopwatch and no sum uses atomic additions, so the same call always gives the same bits.
 """
 
+# A kernel's annotations are for Triton's compiler, which takes no others.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 from typing import Any, NamedTuple
 
 import torch

@@ -61,7 +61,7 @@ class TritonConv(TritonRule):
     functions = (F.conv2d,)
 
     def rule(self, stacked: bool) -> Rule:
-        rule = {F.conv2d: partial(_conv2d, stacked), Tensor.view: channels_last(stacked)[Tensor.view]}
+        rule: dict = {F.conv2d: partial(_conv2d, stacked), Tensor.view: channels_last(stacked)[Tensor.view]}
         return rule | {function: partial(_on_channels_first, function) for function in _ASK_FOR_THE_LAYOUT if stacked}
 
     def with_rule(self, forward: Forward, properties: ModelProperties) -> Forward:

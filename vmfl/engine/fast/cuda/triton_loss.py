@@ -3,6 +3,9 @@
 A small model's step is a chain of kernels that each take a few microseconds, whatever they do. So their number counts.
 """
 
+# A kernel's annotations are for Triton's compiler, which takes no others.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -90,7 +93,7 @@ class TritonLoss(Acceleration):
     def training(self, trainer: ChunkTrainer) -> ChunkTrainer:
         step = trainer.step
         self.used = step.loss.function is cross_entropy and triton_works()
-        step = _ShortStep(**vars(step) | {"loss": replace(step.loss, function=_cross_entropy)})
+        step = replace(_ShortStep(**vars(step)), loss=replace(step.loss, function=_cross_entropy))
         return replace(trainer, step=step) if self.used else trainer
 
 

@@ -4,6 +4,9 @@ For each output, the forward pass notes in one byte which pixel of its window wo
 else, so it writes the large gradient once and never reads the large activations.
 """
 
+# A kernel's annotations are for Triton's compiler, which takes no others.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 from functools import partial
 from typing import Any
 
