@@ -4,6 +4,7 @@ import csv
 import errno
 import io
 import os
+import shutil
 import zipfile
 
 import pytest
@@ -69,6 +70,9 @@ def test_after_a_stop_while_the_folder_is_made(small, tmp_path, monkeypatch, see
     if written < (1 if seeds else 2):
         with pytest.raises(vmfl.VmflError, match="run the command that made it again"):
             vmfl.resume(out)
+        result = start()
+    elif seeds:  # either command finishes a sweep
+        assert vmfl.resume(shutil.copytree(out, tmp_path / "copy"), quiet=True).runs[1].status == "finished"
         result = start()
     else:
         with pytest.raises(vmfl.VmflError, match="vmfl resume"):

@@ -6,7 +6,7 @@ import yaml
 import vmfl
 from vmfl.config import grid, loading
 from vmfl.config.conflicts import refuse_conflicts
-from vmfl.experiment import stacks
+from vmfl.experiment import launch
 
 CONFLICTS = [
     ({"per_round": 11}, "per_round is 11, but there are only 10 clients"),
@@ -31,7 +31,7 @@ def test_a_conflict_is_refused_by_name(train, tmp_path, overrides, message):
 @pytest.mark.parametrize("overrides", [overrides for overrides, _ in CONFLICTS[:3]])
 def test_a_stored_sweep_with_a_conflict_resumes_and_reports(small, tmp_path, monkeypatch, overrides):
     with monkeypatch.context() as patch:
-        patch.setattr(stacks, "refuse_conflicts", lambda configs: None)
+        patch.setattr(launch, "refuse_conflicts", lambda configs: None)
         vmfl.sweep(small, overrides | {"rounds": 1}, out=tmp_path / "s", quiet=True)
     assert vmfl.resume(tmp_path / "s", rounds=2, quiet=True).runs[0].summary["round"] == 2
     assert len(vmfl.report(tmp_path / "s").table)

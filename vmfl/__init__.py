@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vmfl import fpc as fpc
     from vmfl.aggregation.server import ServerRule as ServerRule
+    from vmfl.api import load as load
     from vmfl.api import resume as resume
     from vmfl.api import schedule as schedule
     from vmfl.api import sweep as sweep
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 _HOMES = {
-    **dict.fromkeys(("train", "schedule", "sweep", "resume"), "api"),
+    **dict.fromkeys(("train", "schedule", "sweep", "resume", "load"), "api"),
     **dict.fromkeys(("Policy", "Cohort", "Plan"), "policies.protocol"),
     **{"report": "reports", "score": "scoring", "choices": "config.catalog", "ServerRule": "aggregation.server"},
     **{"Key": "utils.keys", "VmflError": "utils.errors", "tools": "policies"},

@@ -1,4 +1,4 @@
-"""The library's verbs: train, schedule, sweep and resume. The commands are thin wrappers around them."""
+"""The library's verbs: train, schedule, sweep, resume and load. The commands are thin wrappers around them."""
 
 from __future__ import annotations
 
@@ -12,25 +12,47 @@ from vmfl.config import loading
 from vmfl.config.grid import Entry, expand, sweeping
 from vmfl.config.loading import Overrides, Source
 from vmfl.config.schema import CHOICES, Config, flattened, may_change
-from vmfl.experiment.launch import Experiment, Folder
-from vmfl.output.folder import SWEEP_FILE, RunFolder, is_unused, locked, new_folder, refuse_if_used, sweep_in
+from vmfl.experiment.launch import Experiment, Folder, OnRound
+from vmfl.output.folder import (
+    RunFolder,
+    is_unused,
+    locked,
+    new_folder,
+    refuse_if_used,
+    refuse_unless_a_run,
+    refuse_unless_a_sweeps_runs,
+    sweep_in,
+)
 from vmfl.output.results import Result, SweepResult
 from vmfl.utils.choices import OBJECT
 from vmfl.utils.errors import VmflError
 
 
 def train(
-    config: Source = None, overrides: Overrides | None = None, *, out: Folder | None = None, quiet: bool = False
+    config: Source = None,
+    overrides: Overrides | None = None,
+    *,
+    out: Folder | None = None,
+    quiet: bool = False,
+    on_round: OnRound | None = None,
 ) -> Result:
-    """Run a preset, a YAML file or a mapping. `overrides` has dotted keys, such as {"local.lr": 0.1}."""
-    return _single(config, overrides, out, quiet, "train")
+    """Run a preset, a YAML file or a mapping. `overrides` has dotted keys, such as {"local.lr": 0.1}.
+
+    `on_round` is called with each round's row of metrics, and may return False to stop the run.
+    """
+    return _single(config, overrides, out, quiet, "train", on_round)
 
 
 def schedule(
-    config: Source = None, overrides: Overrides | None = None, *, out: Folder | None = None, quiet: bool = False
+    config: Source = None,
+    overrides: Overrides | None = None,
+    *,
+    out: Folder | None = None,
+    quiet: bool = False,
+    on_round: OnRound | None = None,
 ) -> Result:
     """Selection, the clock and fairness, with no training."""
-    return _single(config, overrides, out, quiet, "schedule")
+    return _single(config, overrides, out, quiet, "schedule", on_round)
 
 
 def sweep(
@@ -46,19 +68,27 @@ def sweep(
     scheduler: str | None = None,
     workers: int | None = None,
     quiet: bool = False,
+    on_round: OnRound | None = None,
 ) -> SweepResult:
-    """Run variants x grid x seeds, stacked. A key that `overrides` sets leaves the configuration's own grid."""
+    """Run variants x grid x seeds, stacked. A key that `overrides` sets leaves the configuration's own grid.
+
+    If `out` holds a sweep already, it gains the runs that it lacks.
+    """
     settings = sweeping(loading.read(config), overrides or {}, grid, variants, seeds)
-    experiment = Experiment(
-        expand(settings, overrides or {}), "train" if training else "schedule", quiet, scheduler, workers
-    )
-    experiment.prepare(out)
-    if dry_run:
-        experiment.show_stacks()
-        return SweepResult(Path(out or "runs"), [])
-    folder = new_folder(None if out is None else Path(out), _label(config, "sweep"))
-    with locked(folder):
-        refuse_if_used(folder)
+    entries = expand(settings, overrides or {})
+    experiment = Experiment(entries, "train" if training else "schedule", quiet, scheduler, workers, on_round)
+    with ExitStack() as held:
+        stored = Path(out) if out is not None and sweep_in(Path(out)) else None
+        if stored and not dry_run:
+            held.enter_context(locked(stored))
+        experiment.prepare(None if stored else out, stored, adding=True)
+        if dry_run:
+            experiment.show_stacks()
+            return SweepResult(Path(out or "runs"), [])
+        folder = stored or new_folder(None if out is None else Path(out), _label(config, "sweep"))
+        if not stored:
+            held.enter_context(locked(folder))
+            refuse_if_used(folder)
         experiment.write_sweep(folder)
         return experiment.run_sweep(folder)
 
@@ -71,6 +101,7 @@ def resume(
     scheduler: str | None = None,
     workers: int | None = None,
     quiet: bool = False,
+    on_round: OnRound | None = None,
 ) -> Result | SweepResult:
     """Finish a run or a sweep, or extend it to `rounds`.
 
@@ -81,11 +112,9 @@ def resume(
     is_sweep = saved is not None
     if saved:
         mode, runs = saved["mode"], saved["runs"]
-        for name in runs:
-            if not is_unused(folder / name):
-                _refuse_unless_a_run(folder / name)
+        refuse_unless_a_sweeps_runs(folder, saved)
     else:
-        _refuse_unless_a_run(folder)
+        refuse_unless_a_run(folder)
         if not (folder / "config.yaml").is_file():
             raise VmflError(f"{folder / 'config.yaml'} is missing, and the run cannot go on without it")
         mode, runs = RunFolder(folder).summary()["mode"], {"": {"variant": None, "grid": {}}}
@@ -99,19 +128,18 @@ def resume(
             Entry(name, _resumed(settings[name], changes[name], RunFolder(folder / name)), run["variant"], run["grid"])
             for name, run in runs.items()
         ]
-        experiment = Experiment(entries, mode, quiet, scheduler, workers if is_sweep else 0)
+        experiment = Experiment(entries, mode, quiet, scheduler, workers if is_sweep else 0, on_round)
         experiment.prepare(None, folder)
         return experiment.run_sweep(folder) if is_sweep else experiment.run_single(folder)
 
 
-def _refuse_unless_a_run(folder: Path) -> None:
-    """A resume writes only to a folder that vmfl made, whatever the files in another one are called."""
-    if folder.is_dir() and any(folder.iterdir()) and is_unused(folder):
-        raise VmflError(f"{folder} was stopped before its settings were saved: run the command that made it again")
-    if not RunFolder(folder).is_ours():
-        found = [name for name in (SWEEP_FILE, "summary.json") if (folder / name).is_file()]
-        why = f"its {found[0]} is damaged, or is not from vmfl" if found else f"it has no summary.json or {SWEEP_FILE}"
-        raise VmflError(f"{folder} is not the folder of a run or a sweep: {why}")
+def load(folder: Folder) -> Result | SweepResult:
+    """The result of a stored run or sweep, finished or not. It runs no code from the folder, and writes nothing."""
+    folder = Path(folder)
+    if saved := sweep_in(folder):
+        return SweepResult(folder, [Result(folder / name) for name in saved["runs"] if not is_unused(folder / name)])
+    refuse_unless_a_run(folder)
+    return Result(folder)
 
 
 def _changes(settings: Mapping[str, Overrides], grids: Mapping[str, Overrides], overrides: Overrides) -> dict[str, Any]:
@@ -146,9 +174,12 @@ def _resumed(settings: Mapping[str, Any], overrides: Overrides, folder: RunFolde
     return config
 
 
-def _single(source: Source, overrides: Overrides | None, out: Folder | None, quiet: bool, mode: str) -> Result:
+def _single(
+    source: Source, overrides: Overrides | None, out: Folder | None, quiet: bool, mode: str, on_round: OnRound | None
+) -> Result:
     settings = loading.read(source)
-    experiment = Experiment([Entry("", loading.configure(settings, overrides), None, {})], mode, quiet, None, 0)
+    entry = Entry("", loading.configure(settings, overrides), None, {})
+    experiment = Experiment([entry], mode, quiet, None, 0, on_round)
     experiment.prepare(out)
     folder = new_folder(None if out is None else Path(out), _label(source, "run"))
     with locked(folder):

@@ -62,6 +62,19 @@ class Evaluation(Settings):
     batchnorm: Literal["auto", "fresh", "averaged"] = "auto"  # see simulation/batchnorm.py
 
 
+class Stop(Settings):
+    """A run ends at the first evaluation that meets either rule."""
+
+    accuracy: float | None = Field(None, gt=0, le=1)
+    patience: Positive | None = None  # rounds since the best evaluation
+
+    @model_validator(mode="after")
+    def _has_a_rule(self) -> Self:
+        if self.accuracy is None and self.patience is None:
+            raise VmflError("give accuracy or patience, as in {accuracy: 0.9}, or set it to null")
+        return self
+
+
 class Engine(Settings):
     fast: bool = True  # False switches off every acceleration
     without: tuple[str, ...] = ()  # accelerations to switch off, by name
@@ -172,6 +185,8 @@ class Config(TaskRules):
     deadline: float | None = Field(None, gt=0)
     stragglers: Stragglers = Stragglers()
     eval: Evaluation = Evaluation()
+    stop: Stop | None = None
+    save_every: int | None = Field(None, ge=1)  # rounds between the copies of the models that are kept
     precision: Literal["fp32", "tf32", "bf16"] = "fp32"
     device: str = "auto"
     engine: Engine = Engine()

@@ -9,15 +9,18 @@ import re
 import signal
 import threading
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from vmfl.config.conflicts import refuse_conflicts
 from vmfl.config.grid import Entry
 from vmfl.config.schema import plain
 from vmfl.experiment import limits
-from vmfl.output.folder import SWEEP_FILE, RunFolder, refuse_if_used, write_yaml
+from vmfl.output.folder import SWEEP_FILE, RunFolder, refuse_if_used, sweep_in, write_yaml
 from vmfl.output.progress import Display
 from vmfl.output.results import Result, SweepResult
 from vmfl.utils.errors import Stopped, VmflError, brief
@@ -27,20 +30,38 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("vmfl")
 Folder = str | os.PathLike
+OnRound = Callable[[dict[str, Any]], object]  # gets a row of metrics, and returns False to stop the run
 
 
 class Experiment:
     """Each run lies in the subfolder that its entry names; a single run has the empty name."""
 
     def __init__(
-        self, entries: list[Entry], mode: str, quiet: bool, scheduler: str | None, workers: int | None
+        self,
+        entries: list[Entry],
+        mode: str,
+        quiet: bool,
+        scheduler: str | None,
+        workers: int | None,
+        on_round: OnRound | None = None,
     ) -> None:
+        if on_round is not None:
+            if not callable(on_round):
+                raise VmflError(f"on_round must be a function that takes a row of metrics, not {on_round!r:.60}")
+            if scheduler or workers:
+                raise VmflError("on_round is called in this process, so it cannot be used with workers or a scheduler")
+            workers = 0
         self.entries, self.mode, self.scheduler, self.workers = entries, mode, scheduler, workers
+        self.on_round = on_round
         self.display = Display(quiet)
         self.signal: int | None = None
+        self.earlier: dict[str, dict[str, Any]] = {}  # the runs in sweep.yaml, if this adds to a stored sweep
 
-    def prepare(self, out: Folder | None, existing: Path | None = None) -> None:
-        """Check everything before anything is written, and what needs no torch before that is imported."""
+    def prepare(self, out: Folder | None, existing: Path | None = None, adding: bool = False) -> None:
+        """Check everything before anything is written, and what needs no torch before that is imported.
+
+        `existing` is the folder that is resumed, or with `adding` the sweep that gains the entries that it lacks.
+        """
         if out is not None:
             refuse_if_used(Path(out))
         for entry in self.entries:
@@ -54,33 +75,58 @@ class Experiment:
             for device in {entry.config.device for entry in self.entries}:
                 stacks.pick_device(device)
         self.cache = Cache()
-        members = [
-            stacks.Member(entry.config, Path(entry.name))
-            for entry in self.entries
-            if not existing or RunFolder(existing / entry.name).has_work(entry.config.rounds)
-        ]
-        self.stacks: list[Stack] = stacks.group(members, self.cache, self.mode == "train", self.workers, bool(existing))
-        settled = {member.folder: member.config for one in self.stacks for member in one.members}
-        self.entries = [entry._replace(config=settled.get(Path(entry.name), entry.config)) for entry in self.entries]
+
+        def has_work(entry: Entry) -> bool:
+            return not existing or RunFolder(existing / entry.name).has_work(entry.config.rounds)
+
+        resuming = existing is not None and not adding
+        for number, entry in enumerate(self.entries):
+            if not resuming or has_work(entry):  # a finished run's data need not be there any more
+                self.entries[number] = entry._replace(config=stacks.settled(entry.config, self.cache, resuming))
+        if not resuming:
+            refuse_conflicts([entry.config for entry in self.entries])
+        if existing and adding and (saved := sweep_in(existing)):
+            self._add_to(existing, saved)
+        members = [stacks.Member(entry.config, Path(entry.name)) for entry in self.entries if has_work(entry)]
+        self.stacks: list[Stack] = stacks.group(members, self.cache, self.mode == "train", self.workers)
+
+    def _add_to(self, folder: Path, saved: dict[str, Any]) -> None:
+        from vmfl.experiment.additions import place
+
+        self.entries, self.earlier = place(self.entries, folder, saved, self.mode, self.cache), saved["runs"]
+        new = sum(entry.name not in self.earlier for entry in self.entries)
+        self.display.say(f"{folder} has {len(self.entries) - new} of these runs already, and {new} are new")
+
+    def listing(self) -> dict[str, dict[str, Any]]:
+        """All the runs of the folder by name, as sweep.yaml has them."""
+        runs = dict(self.earlier)
+        for entry in self.entries:
+            grid = runs.get(entry.name, {}).get("grid", {}) | entry.grid  # a sweep may gain an axis
+            runs[entry.name] = {"variant": entry.variant, "grid": grid, "config": entry.config.described()}
+        return runs
 
     def create(self, folder: Path) -> None:
-        for entry in self.entries:
-            if not (folder / entry.name / "config.yaml").exists():
-                RunFolder(folder / entry.name).create(
-                    entry.config.described(), mode=self.mode, variant=entry.variant, grid=entry.grid
-                )
+        for name, run in self.listing().items():
+            own = RunFolder(folder / name)
+            if not (own.path / "config.yaml").exists():
+                own.create(run["config"], mode=self.mode, variant=run["variant"], grid=run["grid"])
+            elif name in self.earlier and own.summary().get("grid") != run["grid"]:
+                with own.locked():
+                    own.update(grid=run["grid"])
 
     def write_sweep(self, folder: Path) -> None:
         """This one file is enough to resume from."""
-        runs = {e.name: {"variant": e.variant, "grid": e.grid, "config": e.config.described()} for e in self.entries}
-        write_yaml(folder / SWEEP_FILE, {"mode": self.mode, "runs": runs})
+        write_yaml(folder / SWEEP_FILE, {"mode": self.mode, "runs": self.listing()})
 
     def show_stacks(self) -> None:
-        self.display.say(f"{len(self.entries)} run(s) in {len(self.stacks)} stack(s)")
+        self.display.say(self._size())
         for number, stack in enumerate(self.stacks, 1):
             memory = limits.gibibytes(stack.bytes)
             self.display.say("", f"Stack {number}: {len(stack.members)} run(s), about {memory} with the data")
             self.display.say(*(f"  {member.folder}" for member in stack.members))
+
+    def _size(self) -> str:
+        return f"{sum(len(one.members) for one in self.stacks)} run(s) in {len(self.stacks)} stack(s)"
 
     def run_single(self, folder: Path) -> Result:
         for error in self._run(folder).values():
@@ -97,8 +143,9 @@ class Experiment:
         for member in (member for stack in self.stacks for member in stack.members):
             with RunFolder(folder / member.folder).locked() as run:
                 run.extend(member.config.rounds)
-        result = SweepResult(folder, [Result(folder / entry.name) for entry in self.entries])
-        seeds = [entry.config.seed for entry in self.entries]
+        runs = self.listing()
+        result = SweepResult(folder, [Result(folder / name) for name in runs])
+        seeds = [run["config"]["seed"] for run in runs.values()]
         result.write(seeds)
         try:
             errors = self._run(folder)
@@ -121,12 +168,20 @@ class Experiment:
     def stopping(self) -> bool:
         return self.signal is not None
 
+    def _goes_on(self, folder: Path, row: dict[str, float]) -> bool:
+        """Hand the user's `on_round` a copy of the row. In a sweep, it also has the name of the run's folder."""
+        if self.on_round is None:
+            return True
+        answer = self.on_round(dict(row, run=folder.name) if self.entries[0].name else dict(row))
+        # A comparison of NumPy's numbers gives NumPy's own False. None, 0 and the like are no request to stop.
+        return not isinstance(answer, (bool, np.bool_)) or bool(answer)
+
     def _run(self, folder: Path) -> dict[Path, Exception]:
         from vmfl.experiment import cluster, loop
 
         stacks = [one.under(folder) for one in self.stacks]
         if not stacks:
-            self.display.say("Nothing is left to do; --rounds extends a finished run.")
+            self.display.say("Nothing is left to do; --rounds extends a finished run, unless `stop` has ended it.")
             return {}
         self._introduce(folder)
         members = [member for one in stacks for member in one.members]
@@ -138,7 +193,7 @@ class Experiment:
                 if self.scheduler or self.workers:
                     return cluster.distribute(stacks, self, self.scheduler, self.workers or 0)
                 for one in stacks:
-                    errors |= {} if self.stopping() else loop.execute(one, self.cache, self)
+                    errors |= {} if self.stopping() else loop.execute(one, self.cache, self, self._goes_on)
         except OSError as error:
             raise VmflError(f"{error}. Once that is mended, continue with `vmfl resume {folder}`") from error
         return errors
@@ -164,7 +219,7 @@ class Experiment:
         setting = f"{config.clients:,} clients, {config.slots(config.clients):,} a round, {config.rounds:,} rounds"
         setting += f", policy {config.policy.described()['name']}"
         if self.entries[0].name:
-            setting = f"{sum(len(one.members) for one in self.stacks)} run(s) in {len(self.stacks)} stack(s)"
+            setting = self._size()
         self.display.say(f"{setting}; device {device}, {config.precision if self.mode == 'train' else 'no training'}")
         self.display.say(f"Writing to {folder} (tensorboard --logdir {folder})")
 

@@ -1,12 +1,14 @@
 """Takes a stack's runs from their checkpoints to their end, round by round."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Protocol
 
 from vmfl.experiment.stacks import Stack, pick_device, tasks_of
+from vmfl.experiment.stopping import EarlyStop
+from vmfl.output.code_hashes import code_hashes
 from vmfl.output.folder import RunFolder
 from vmfl.output.recorder import Recorder
 from vmfl.simulation.cache import Cache
@@ -29,8 +31,11 @@ class Watcher(Protocol):
         """Whether to save and return."""
 
 
-def execute(stack: Stack, cache: Cache, watcher: Watcher) -> dict[Path, Exception]:
-    """Take each run from its checkpoint to its end, or until `watcher` says stop. Returns the runs' errors."""
+GoesOn = Callable[[Path, dict[str, float]], bool]  # from a run's folder and its latest row: whether it is to go on
+
+
+def execute(stack: Stack, cache: Cache, watcher: Watcher, goes_on: GoesOn | None = None) -> dict[Path, Exception]:
+    """Take each run from its checkpoint to its end, or until it is told to stop. Returns the runs' errors."""
     with ExitStack() as held:
         folders = [held.enter_context(RunFolder(member.folder).locked()) for member in stack.members]
         todo = [i for i, member in enumerate(stack.members) if folders[i].has_work(member.config.rounds)]
@@ -59,7 +64,9 @@ def execute(stack: Stack, cache: Cache, watcher: Watcher) -> dict[Path, Exceptio
             engines = held.enter_context(running_engines([recorder.run for recorder in recorders], plan))
             for recorder in recorders:
                 recorder.open(engines.summary)
-            _play(recorders, engines, watcher)
+                if code := code_hashes(recorder.run.config.described()):
+                    recorder.folder.update(code=code)
+            _play(recorders, engines, watcher, goes_on)
         except OSError:
             raise
         except Exception as error:  # in the steps that all the runs share
@@ -70,8 +77,9 @@ def execute(stack: Stack, cache: Cache, watcher: Watcher) -> dict[Path, Exceptio
         return errors | {r.folder.path: r.run.error for r in recorders if r.run.error}
 
 
-def _play(recorders: Sequence[Recorder], engines: Engines, watcher: Watcher) -> None:
+def _play(recorders: Sequence[Recorder], engines: Engines, watcher: Watcher, goes_on: GoesOn | None) -> None:
     active = {id(recorder.run): recorder for recorder in recorders}
+    early_stops = {key: EarlyStop(recorder) for key, recorder in active.items()}
     began = flushed = time.perf_counter()
     next_checkpoint = began + CHECKPOINT_SECONDS
     while True:
@@ -93,9 +101,18 @@ def _play(recorders: Sequence[Recorder], engines: Engines, watcher: Watcher) -> 
                 recorder.flush()
             flushed = now
         for played in advance([recorder.run for recorder in active.values()], engines, began):
-            recorder = active[id(played.run)]
-            recorder.log(played.row, _selections(played))
-            watcher.update(recorder.folder.path, played.row)
+            key, recorder, row = id(played.run), active[id(played.run)], played.row
+            try:
+                row = early_stops[key].after(played, engines)
+                if (every := played.run.config.save_every) and row["round"] % every == 0:
+                    recorder.write_models(played.state.round)
+                wanted = goes_on is None or goes_on(recorder.folder.path, row)
+            except Exception as error:  # the round has been played, so it must still be logged
+                played.run.error, wanted = error, False
+            recorder.log(row, _selections(played))
+            watcher.update(recorder.folder.path, row)
+            if not wanted:
+                active.pop(key).close()
 
 
 def _selections(played: Played) -> list[list]:

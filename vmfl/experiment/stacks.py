@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import torch
 
-from vmfl.config.conflicts import refuse_conflicts
 from vmfl.config.schema import Config
 from vmfl.experiment import limits
 from vmfl.simulation.cache import Cache
@@ -54,19 +53,18 @@ def tasks_of(config: Config, cache: Cache, device: torch.device) -> list[SharedT
     return tasks
 
 
-def group(
-    members: Sequence[Member], cache: Cache, training: bool, workers: int = 0, resuming: bool = False
-) -> list[Stack]:
+def settled(config: Config, cache: Cache, resuming: bool) -> Config:
+    """With the settings that depend on the data filled in."""
+    config = with_clients(config, cache)
+    return _with_stored_labels(config, cache) if resuming else config
+
+
+def group(members: Sequence[Member], cache: Cache, training: bool, workers: int = 0) -> list[Stack]:
     """Check every run as far as that can be done without training, and put those together that can share a stack.
 
     There is a stack for each of the `workers`, if there are that many runs. With none, the stacks will run in this
     process, so the runs that are built for the check are kept for that, as far as memory allows.
     """
-    members = [Member(with_clients(config, cache), folder) for config, folder in members]
-    if resuming:
-        members = [Member(_with_stored_labels(config, cache), folder) for config, folder in members]
-    else:
-        refuse_conflicts([member.config for member in members])
     groups: dict[tuple, list[Member]] = {}
     shared: dict[tuple, list[SharedTask]] = {}
     checked: set[tuple] = set()
@@ -89,6 +87,9 @@ def group(
             needed = _run_bytes(config, shared[key], training)
             limits.require(needed, "one run")
             run = Run(config, shared[key], training)
+            wants_accuracy = training and config.stop and config.stop.accuracy
+            if wants_accuracy and not any("accuracy" in task.metrics for task in run.tasks):
+                raise VmflError("stop.accuracy needs a task with classes: use stop.patience, which can watch the loss")
             work = int(run.view().work.max())
             limits.require(limits.schedule_bytes(work) * training, f"a client's {work:,} samples a round")
             if room > 0:

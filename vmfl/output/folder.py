@@ -96,6 +96,23 @@ def sweep_in(path: Path) -> dict[str, Any] | None:
         return None
 
 
+def refuse_unless_a_run(path: Path) -> None:
+    """vmfl reads and writes only a folder that it made, whatever the files in another one are called."""
+    if path.is_dir() and any(path.iterdir()) and is_unused(path):
+        raise VmflError(f"{path} was stopped before its settings were saved: run the command that made it again")
+    if not RunFolder(path).is_ours():
+        found = [name for name in (SWEEP_FILE, "summary.json") if (path / name).is_file()]
+        why = f"its {found[0]} is damaged, or is not from vmfl" if found else f"it has no summary.json or {SWEEP_FILE}"
+        raise VmflError(f"{path} is not the folder of a run or a sweep: {why}")
+
+
+def refuse_unless_a_sweeps_runs(path: Path, sweep: Mapping[str, Any]) -> None:
+    """`sweep` is the content of the sweep.yaml in `path`. A run that has not started may have no folder yet."""
+    for name in sweep["runs"]:
+        if not is_unused(path / name):
+            refuse_unless_a_run(path / name)
+
+
 def new_folder(out: Path | None, label: str) -> Path:
     """`out`, or a fresh folder under runs/."""
     if out is not None:
@@ -178,10 +195,13 @@ class RunFolder:
 
     def has_work(self, rounds: int) -> bool:
         summary = self.summary()
-        return summary.get("status") != "diverged" and (summary.get("status"), summary.get("round")) != (
-            "finished",
-            rounds,
-        )
+        if summary.get("status") == "finished":
+            return summary.get("round") != rounds and not summary.get("ended_early")
+        return summary.get("status") != "diverged"
+
+    def model(self, task: str, round: int | None = None) -> Path:
+        """The file of a task's final model, or of the copy that `save_every` keeps of a round."""
+        return self.path / "models" / ("" if round is None else f"round-{round}") / f"{task}.pt"
 
     def extend(self, rounds: int) -> None:
         """Note a new last round, for a run whose turn may not come before its sweep is stopped."""

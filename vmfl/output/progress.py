@@ -10,7 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Column, Table
 from rich.text import Text
 
-from vmfl.output.results import HOLD_OUT, TEST, Result, training_warnings, untrained_tasks
+from vmfl.output.results import PLACES, TEST, VALIDATION, Result, scored_on, training_warnings, untrained_tasks
 
 _LINES = 10  # when piped; and one more after each minute of silence
 _PIPED_WIDTH = 200  # a log file has no edge, so a run need not be folded over several lines
@@ -33,8 +33,7 @@ class Display:
         """`done` has each run's rounds so far, and `total` counts the rounds of all of them."""
         self._done, self._total, self._count = dict(done), total, sum(done.values())
         self._results = {folder: Result(folder) for folder in done}
-        labels = f"{TEST} accuracy", f"{HOLD_OUT} accuracy", "FPC"
-        self._figures: dict[str, dict[Path, float]] = {label: {} for label in labels}  # each run's latest
+        self._figures: dict[str, dict[Path, float]] = {}  # each run's latest, by label
         self._began = self._shown = time.monotonic()
         self._first = self._count
         if not self.console.is_terminal or self.console.quiet:
@@ -53,9 +52,9 @@ class Display:
         self._count += int(row["round"]) - self._done[folder]
         self._done[folder] = int(row["round"])
         if "accuracy" in row:
-            self._figures[f"{self._results[folder].scored_on} accuracy"][folder] = row["accuracy"]
+            self._figures.setdefault(f"{self._results[folder].scored_on} accuracy", {})[folder] = row["accuracy"]
         if "fpc_mean" in row:
-            self._figures["FPC"][folder] = row["fpc_mean"]
+            self._figures.setdefault("FPC", {})[folder] = row["fpc_mean"]
         if self._bar and now > self._shown + 0.1:
             self._bar.update(self._task, completed=self._count, description=self._status())
         elif not self._bar and (
@@ -68,7 +67,8 @@ class Display:
         self._shown = now
 
     def _status(self) -> str:
-        return "  ".join(f"{label} {sum(v.values()) / len(v):.3f}" for label, v in self._figures.items() if v)
+        figures = sorted(self._figures.items(), reverse=True)  # test accuracy first, and FPC last
+        return "  ".join(f"{label} {sum(values.values()) / len(values):.3f}" for label, values in figures)
 
     def summarize(self, result: Result) -> None:
         summary = result.summary
@@ -76,10 +76,12 @@ class Display:
         if not final:
             return
         self.say("", f"{summary['status'].capitalize()} after {final['round']} rounds, in {final['seconds']:.1f} s.")
+        if summary.get("ended_early"):
+            self.say(f"  ended early: {summary['ended_early']}")
         for task in summary["tasks"]:
             figures = {name.partition("/")[2]: value for name, value in final.items() if name.partition("/")[0] == task}
-            for data, scores in _by_data(figures, result.scored_on).items():
-                where = "the test split" if data == TEST else "the clients' hold-outs"
+            for data, scores in _by_data(figures, scored_on(result.config, summary, task)).items():
+                where = PLACES.get(data, data)
                 self.say(f"  {task}, on {where}: {', '.join(f'{name} {value:.4g}' for name, value in scores.items())}")
         if "accuracy" in final:
             self.say(f"  mean {result.scored_on} accuracy {final['accuracy']:.4f}")
@@ -93,7 +95,7 @@ class Display:
     def tabulate(self, results: Sequence[Result]) -> None:
         """A line for each run of a sweep. A column that no run fills is left out."""
         rows = [_sweep_row(result) for result in results]
-        accuracies = f"{TEST} accuracy", f"{HOLD_OUT} accuracy"
+        accuracies = sorted({name for row in rows for name in row if name.endswith(" accuracy")}, reverse=True)
         order = "run", "status", *accuracies, "FPC", "simulated time", _DROPPED, _UNTRAINED
         names = [name for name in order if any(row.get(name) for row in rows)]
         table = Table(*(Column(name, overflow="fold") for name in names), box=None)
@@ -102,14 +104,16 @@ class Display:
         self.console.print("", table, soft_wrap=False)
 
 
-def _by_data(figures: Mapping[str, float], scored_on: str) -> dict[str, dict[str, float]]:
-    """A task's scores, by the data that they come from. A run with hold-outs ends with `test_` scores as well."""
+def _by_data(figures: Mapping[str, float], data: str) -> dict[str, dict[str, float]]:
+    """A task's scores, by the data that they come from. `data` is that of the scores without a prefix."""
     scores: dict[str, dict[str, float]] = {}
     for name, value in sorted(figures.items()):
-        if scored_on == HOLD_OUT and name.startswith("test_") and name.removeprefix("test_") in figures:
+        if data != TEST and name.startswith("test_") and name.removeprefix("test_") in figures:
             scores.setdefault(TEST, {})[name.removeprefix("test_")] = value
+        elif name.startswith("val_") and name.removeprefix("val_") in figures:
+            scores.setdefault(VALIDATION, {})[name.removeprefix("val_")] = value
         elif name not in ("", "slots", "train_loss"):
-            scores.setdefault(scored_on, {})[name] = value
+            scores.setdefault(data, {})[name] = value
     return scores
 
 

@@ -137,13 +137,16 @@ class Recorder:
         write_whole(self.folder.path / "partition.npz", buffer.getbuffer())
         self._board.add_picture("partition", pictures.partition(self._tasks, counts), 0)
 
+    def write_models(self, round: int | None = None) -> None:
+        """As the run's result, or as the copy that is kept of this `round`."""
+        run = self.run
+        for number, task in enumerate(run.tasks if run.training else ()):
+            (path := self.folder.model(task.name, round)).parent.mkdir(parents=True, exist_ok=True)
+            write_tensors(path, task.model.state_dict(published_weights(run, run.state, number)))
+
     def _write_results(self) -> None:
         run, path = self.run, self.folder.path
-        for number, task in enumerate(run.tasks if run.training else ()):
-            (path / "models").mkdir(exist_ok=True)
-            write_tensors(
-                path / "models" / f"{task.name}.pt", task.model.state_dict(published_weights(run, run.state, number))
-            )
+        self.write_models()
         write_whole(path / "clients.csv", clients_csv(run))
         counts, reference = run.state.counts.cpu().numpy(), run.view().reference
         shown = {

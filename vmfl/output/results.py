@@ -12,21 +12,31 @@ import yaml
 
 from vmfl.output.folder import RunFolder, write_whole
 from vmfl.output.text import cell, csv_bytes
-from vmfl.utils.errors import unknown
+from vmfl.utils.errors import VmflError, unknown
 from vmfl.utils.lazy import torch
 
 if TYPE_CHECKING:
     from pandas import DataFrame
     from torch import Tensor
 
-TEST, HOLD_OUT = "test", "hold-out"  # the data that a score can come from
+# The data that a score can come from.
+TEST, HOLD_OUT, CLIENT_TEST, VALIDATION = "test", "hold-out", "client test", "validation"
+PLACES = {
+    TEST: "the test split",
+    HOLD_OUT: "the clients' hold-outs",
+    CLIENT_TEST: "the clients' own test data",
+    VALIDATION: "the validation split",
+}
+_IN_A_SUMMARY = {"test": TEST, "hold-outs": HOLD_OUT, "clients' test data": CLIENT_TEST}
 _TEXT_COLUMNS = ("task", "name", "run", "variant", "untrained", "error")  # even if they hold "007" or "nan"
 _FAST_YAML = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # a sweep has a file to read for each of its runs
 
 
-def scored_on(config: Mapping[str, Any]) -> str:
-    """The data that `accuracy`, `<task>/loss` and a task's other metrics come from, under this saved configuration."""
-    return HOLD_OUT if config["eval"]["holdout"] else TEST
+def scored_on(config: Mapping[str, Any], summary: Mapping[str, Any], task: str = "") -> str:
+    """The data that a task's accuracy, loss and other metrics come from. Without a task, that of all the tasks."""
+    recorded = summary.get("scored_on") or {}
+    kinds = {_IN_A_SUMMARY.get(kind, kind) for name, kind in recorded.items() if kind and task in ("", name)}
+    return " and ".join(sorted(kinds, reverse=True)) or (HOLD_OUT if config["eval"]["holdout"] else TEST)
 
 
 def untrained_tasks(summary: Mapping[str, Any]) -> list[str]:
@@ -82,8 +92,13 @@ class Result:
 
     @cached_property
     def scored_on(self) -> str:
-        """Where its accuracy and loss come from: "test" for the test split, "hold-out" for the clients' hold-outs."""
-        return scored_on(yaml.load((self.folder / "config.yaml").read_bytes(), _FAST_YAML))
+        """Where its accuracy and loss come from: "test", "hold-out" or "client test"."""
+        return scored_on(self.config, self.summary)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """Every setting, as in config.yaml."""
+        return yaml.load((self.folder / "config.yaml").read_bytes(), _FAST_YAML)
 
     @property
     def metrics(self) -> DataFrame:
@@ -97,10 +112,15 @@ class Result:
     def clients(self) -> DataFrame:
         return _table(self.folder / "clients.csv")
 
-    def state_dict(self, task: str) -> dict[str, Tensor]:
+    def state_dict(self, task: str, round: int | None = None) -> dict[str, Tensor]:
+        """The task's final model, or the one that `save_every` kept of this round."""
         if task not in self.summary["tasks"]:
             raise unknown("task", task, self.summary["tasks"])
-        return torch.load(self.folder / "models" / f"{task}.pt", weights_only=True)
+        path = RunFolder(self.folder).model(task, round)
+        if round is not None and not path.exists():
+            every = self.config.get("save_every")
+            raise VmflError(f"{self.folder} has no model of round {round}: its save_every is {every or 'not set'}")
+        return torch.load(path, weights_only=True)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vmfl.config.schema import SEEDED_HASH, flattened
+from vmfl.output.code_hashes import without_comments
 from vmfl.reports import batchnorm
 from vmfl.reports.runs import SavedRun
 from vmfl.utils.choices import OBJECT
@@ -79,7 +80,7 @@ def comparable_configs(runs: list[SavedRun]) -> list[dict[str, Any]]:
     """For each run, all that its results depend on apart from the seed, by dotted key."""
     configs = []
     for run, statistics in zip(runs, batchnorm.common_settings(runs), strict=True):
-        config = {key: value for key, value in flattened(run.config) if key not in ("seed", "device")}
+        config = {key: value for key, value in flattened(run.config) if key not in ("seed", "device", "save_every")}
         config |= {"mode": run.summary.get("mode"), "tasks": "+".join(map(str, run.tasks))}
         config["eval.batchnorm"] = statistics
         for key, label in run.summary.get("grid", {}).items():
@@ -124,7 +125,8 @@ def versions(runs: list[SavedRun], configs: list[dict[str, Any]]) -> list[dict[s
         shared = "speeds.path" if name == "devices" else part
         return repr([name, config.get(shared), *(config.get(f"tasks.{task}.{key}") for key in keys)])
 
-    hashes = [run.summary.get("hashes", {}) for run in runs]
+    code = {file: hashed for run in runs for file, hashed in run.summary.get("code", {}).items()}
+    hashes = [without_comments(run.summary.get("hashes", {}), code) for run in runs]
     names = {name: None for own in hashes for name in own if name != SEEDED_HASH and not name.endswith("/init")}
     found: dict[str, dict[str, None]] = {}
     for own, config in zip(hashes, configs, strict=True):

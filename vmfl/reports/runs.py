@@ -35,7 +35,7 @@ class SavedRun:
 
     @property
     def scored_on(self) -> str:
-        return scored_on(self.config)
+        return scored_on(self.config, self.summary)
 
     @property
     def lost(self) -> bool:
@@ -45,7 +45,8 @@ class SavedRun:
     def omission(self, at: int | None) -> str | None:
         """Why the run is left out of means read at round `at` (None: at the end), or None if it counts."""
         if self.status == "finished":
-            return None if self.rounds >= (at or self.config["rounds"]) else "too short"
+            end = self.rounds if self.summary.get("ended_early") else self.config["rounds"]
+            return None if self.rounds >= (at or end) else "too short"
         return None if at and self.status in ("running", "stopped") and self.rounds >= at else self.status
 
 
