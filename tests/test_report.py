@@ -37,7 +37,8 @@ def write_csv(path, rows):
 
 def make(root, final=0.8, *, task="t", status="finished", done=4, variant=None, mode="train", regression=False, **keys):
     """Four rounds of two clients. Accuracy is `final` / 2 at round 2, and `final` at round 4. A round lasts 10."""
-    folder = root / f"run{len(list(root.glob('run*'))):02}"
+    number, same_fpc = len(list(root.glob("run*"))), keys.pop("same_fpc", False)
+    folder = root / f"run{number:02}"
     folder.mkdir(parents=True)
     config = {"seed": 0, "device": "cpu", "clients": 2, "rounds": 4, "participation": 1.0, "per_round": None}
     config |= {"policy": {"name": "base"}, "partition": {"name": "dirichlet", "alpha": 0.1}}
@@ -52,7 +53,8 @@ def make(root, final=0.8, *, task="t", status="finished", done=4, variant=None, 
             evaluated = r % 2 == 0 and mode == "train"
             accuracy = final * r / 4 if evaluated and not regression else ""
             loss = 1 - final * r / 4 if evaluated else ""
-            rows.append([r, r, 10 * r, r / 10, r / 10, r / 10, 1, accuracy, accuracy, loss, 1])
+            fpc = r / 10 * (1 if same_fpc else 1 - number / 100)
+            rows.append([r, r, 10 * r, fpc, fpc, fpc, 1, accuracy, accuracy, loss, 1])
         write_csv(folder / "metrics.csv", rows)
         clients = [["client", "task", "samples", "speed", "cost"], [0, task, 30, 1, 1], [1, task, 10, 1, 1]]
         write_csv(folder / "clients.csv", clients)

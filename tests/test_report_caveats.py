@@ -12,7 +12,8 @@ from torch import nn
 import vmfl
 from vmfl.config.loading import configure
 from vmfl.reports import figures, panels, report
-from vmfl.reports.groups import compare
+from vmfl.reports.groups import gather
+from vmfl.reports.names import compare
 from vmfl.reports.runs import find_runs
 from vmfl.reports.scores import Reading, summarise
 from vmfl.reports.settings import completed
@@ -36,8 +37,7 @@ def written(result):
 
 def drawn(folder):
     """The outline of each figure, by its name."""
-    groups = compare(find_runs([folder]), None)
-    outlines = figures.outlines(groups, summarise(groups, Reading(None, 1, None)), None)
+    outlines = figures.outlines(summarise(compare(gather(find_runs([folder]))), Reading(None, 1)))
     return {one.name: one for one in outlines}
 
 

@@ -62,6 +62,20 @@ def _overrides(options: dict[str, Any]) -> dict[str, Any]:
     return _pairs(options["sets"], "--set") | named
 
 
+def _targets(texts: list[str] | None) -> dict[str, float]:
+    """Accuracies by task. The one without a task, which is for the mean over the tasks, has the empty name."""
+    targets = {}
+    for text in texts or ():
+        task, _, value = text.rpartition("=")
+        if task.strip() in targets:
+            raise VmflError(f"--target {text}: give only one target for each task, and one for their mean")
+        try:
+            targets[task.strip()] = float(value)
+        except ValueError:
+            raise VmflError(f"--target {text}: expected an accuracy from 0 to 1, as in 0.8 or digits=0.8") from None
+    return targets
+
+
 def _exit(result: Any) -> None:
     raise typer.Exit(any(run.status != "finished" for run in getattr(result, "runs", [result])))
 
@@ -139,7 +153,18 @@ def report(
     folders: Annotated[list[Path], typer.Argument(metavar="DIR...")],
     out: Annotated[Path | None, _option("Folder to write; by default report/ in the first DIR.", metavar="DIR")] = None,
     baseline: Annotated[str | None, _option("Show differences from this variant or value.", metavar="NAME")] = None,
-    target: Annotated[float | None, _option("Show the rounds and time to reach this accuracy.", metavar="A")] = None,
+    tune: Annotated[
+        list[str] | None, _option("Keep each method's best value of this key, by validation data.", metavar="KEY")
+    ] = None,
+    metrics: Annotated[
+        list[str] | None, _option("The main table's metrics, such as accuracy,loss.", "--metrics", metavar="NAMES")
+    ] = None,
+    spread: Annotated[
+        str, _option("After each mean: its 95% interval (default), or the standard deviation.", metavar="ci|sd")
+    ] = "ci",
+    target: Annotated[
+        list[str] | None, _option("Show the rounds, time and bytes to reach this accuracy.", metavar="[TASK=]A")
+    ] = None,
     at: Annotated[int | None, _option("Read the table at this round.", metavar="ROUND")] = None,
     last: Annotated[int, _option("Average the evaluations of the last N rounds.", metavar="N")] = 1,
 ) -> None:
@@ -148,7 +173,8 @@ def report(
 
     from vmfl.reports import report
 
-    report(folders, out, baseline=baseline, target=target, at=at, last=last).show(Console())
+    options: dict[str, Any] = {"baseline": baseline, "tune": tune, "metrics": metrics, "spread": spread}
+    report(folders, out, target=_targets(target), at=at, last=last, **options).show(Console())
 
 
 @app.command()

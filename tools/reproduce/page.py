@@ -11,7 +11,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from vmfl.reports.figures import STYLE, compose, styles
-from vmfl.reports.scores import interval, scale
+from vmfl.reports.metrics import scale
+from vmfl.reports.scores import interval
 
 ALPHA = "partition.alpha"
 TITLES = {

@@ -11,14 +11,16 @@ from typing import Any, NamedTuple, Protocol
 
 import matplotlib as mpl
 import numpy as np
-import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from vmfl.reports import sweeps
+from vmfl.reports.description import units
 from vmfl.reports.groups import Group, by_setting, text
-from vmfl.reports.panels import SYMBOLS, curves, partition, swept, trade_off
+from vmfl.reports.metrics import FPC, data_of, kind, quantity
+from vmfl.reports.panels import SYMBOLS, Sweep, curves, partition, swept, trade_off
 from vmfl.reports.runs import SavedRun, reading
-from vmfl.reports.scores import FPC, data_of, headline, kind, title
+from vmfl.reports.scores import Comparison
 
 STYLE: dict[Any, Any] = {
     "font.size": 8,
@@ -42,6 +44,7 @@ MARKERS = "osD^vPX<>*"
 DASHES = ["-", "--", "-."]
 MISSING_LETTER = r"Glyph \d+ .*missing from"  # Matplotlib's warning
 METHODS_NAMED = 4  # methods whose diverged runs a panel's heading lists
+BANDS = "Mean and Student-t 95% interval over seeds. The axes cover the runs' own values, and may cut an interval off."
 ROWS = 4  # of panels in one figure; more go on to another
 
 
@@ -65,6 +68,7 @@ class Picture(NamedTuple):
     caption: str
     png: bytes
     pdf: bytes
+    panels: list[bytes]  # a PNG of each panel alone, for the page
     lacks_letters: bool  # whether a name has letters that the font does not
 
 
@@ -125,48 +129,59 @@ def titled(subject: str, metrics: list[str], groups: list[Group]) -> str:
     return f"{data} {subject}".strip().capitalize()
 
 
-def outlines(groups: list[Group], numbers: pd.DataFrame, at: int | None) -> Iterator[FigureOutline]:
-    looks, blocks, lead = styles(group.method for group in groups), by_setting(groups), headline(numbers)
+def curve_outlines(comparison: Comparison) -> Iterator[FigureOutline]:
+    groups, at = comparison.groups, comparison.reading.at
+    looks, blocks = styles(group.method for group in groups), by_setting(groups)
     logged = {setting: logged_metrics(block) for setting, block in blocks.items()}
-    headings = {setting: heading(setting, block) for setting, block in blocks.items()}
     names = list(dict.fromkeys(name for metrics in logged.values() for name in metrics))
     accuracies = [name for name in names if kind(name) == "accuracy"]
     families = {
         "accuracy": accuracies if len(accuracies) > 2 else accuracies[:1],
         "loss": [name for name in names if kind(name) == "loss"],
-        "fairness": FPC,
+        "fairness": FPC if comparison.shows_fairness else [],
     }
-    bands = "Mean and Student-t 95% interval over seeds."
     for family, metrics in families.items():
-        for by, caption in {"round": bands, "sim_time": f"{bands} Each round is placed at its mean time."}.items():
+        across = {  # a column of metrics.csv, with its name in the title and the figure's caption
+            "round": ("round", BANDS),
+            "sim_time": ("simulated time", f"{BANDS} Each round is placed at its mean time. {units(groups)}"),
+        }
+        if family == "accuracy" and any(map(comparison.bytes_differ, blocks.values())):
+            across["bytes_up"] = "bytes", f"{BANDS} The bytes are those that all clients together have sent so far."
+        for by, (words, caption) in across.items():
             panels: list[tuple[str, Panel]] = [
-                (headings[setting], partial(curves, groups=block, looks=looks, metric=metric, by=by, at=at))
+                (heading(setting, block), partial(curves, groups=block, looks=looks, metric=metric, by=by, at=at))
                 for setting, block in blocks.items()
                 for metric in metrics
                 if metric in logged[setting]
             ]
-            name = f"{family} by {title(by)}"
+            name = f"{family} by {words}"
             yield FigureOutline(name, titled(name, metrics, groups), caption, panels, 2 if len(metrics) == 2 else 3)
 
-    if lead and len(groups) > 1:
-        panels = [
-            (headings[setting], partial(trade_off, groups=block, looks=looks, metric=lead[0], numbers=numbers))
-            for setting, block in blocks.items()
-            if lead[0] in logged[setting] or any(group.lost for group in block)
-        ]
-        name = f"{kind(lead[0])} against fairness"
-        yield FigureOutline(name, titled(name, lead, groups), bands, panels)
 
-    for key in dict.fromkeys(key for group in groups for key in group.keys):
-        lines: dict[str, list[Group]] = {}
-        for group in sorted(
-            (g for g in groups if type(g.config.get(key)) in (int, float)), key=lambda g: g.config[key]
-        ):
-            lines.setdefault(group.describe(other for other in group.keys if other != key), []).append(group)
-        if any(len(line) > 1 for line in lines.values()) and numbers["counted"].any():
-            draw = partial(swept, lines=lines, looks=styles(lines), key=key, numbers=numbers)
-            panels = [("", partial(draw, metric=metric)) for metric in [*lead[:1], "fpc_mean"]]
-            yield FigureOutline(f"against {text(key)}", f"Against {text(key)}", bands, panels)
+def outlines(comparison: Comparison) -> Iterator[FigureOutline]:
+    groups, numbers, lead = comparison.groups, comparison.numbers, comparison.headline()[:1]
+    yield from curve_outlines(comparison)
+
+    if lead and len(groups) > 1 and comparison.shows_fairness:
+        looks = styles(group.method for group in groups)
+        panels: list[tuple[str, Panel]] = [
+            (heading(setting, block), partial(trade_off, groups=block, looks=looks, metric=lead[0], numbers=numbers))
+            for setting, block in by_setting(groups).items()
+            if any(lead[0] in comparison.seeds[group] or group.lost for group in block)
+        ]
+        name = f"{quantity(lead[0])} against fairness"
+        yield FigureOutline(name, titled(name, lead, groups), BANDS, panels)
+
+    def along(sweep: Sweep, metrics: list[str]) -> list[tuple[str, Panel]]:
+        draw = partial(swept, sweep=sweep, looks=styles(sweep.lines), numbers=numbers)
+        return [("", partial(draw, metric=metric)) for metric in metrics]
+
+    for subject, sweep in sweeps.of_costs(comparison).items() if lead else ():
+        name = f"{quantity(lead[0])} against {subject}"
+        yield FigureOutline(name, titled(name, lead, groups), BANDS, along(sweep, lead))
+    for key, sweep in sweeps.of_settings(groups).items() if numbers["counted"].any() else ():
+        metrics = lead + ["fpc_mean"] * comparison.shows_fairness
+        yield FigureOutline(f"against {text(key)}", f"Against {text(key)}", BANDS, along(sweep, metrics))
 
     caption = "Training samples by class, for the first 100 clients at most."
     yield FigureOutline("partitions", "Partitions", caption, partition_panels(groups), 2)
@@ -207,25 +222,31 @@ def compose(panels: list[tuple[str, Panel]], columns: int) -> Figure:
     return figure
 
 
-def render(panels: list[tuple[str, Panel]], columns: int) -> tuple[bytes, bytes, bool]:
-    """A figure's PNG and PDF, and whether the font lacked a letter. Matplotlib would warn of each letter each time."""
-    png, pdf = BytesIO(), BytesIO()
+def render(panels: list[tuple[str, Panel]], columns: int) -> tuple[bytes, bytes, list[bytes], bool]:
+    """A figure's PNG, its PDF, a PNG of each panel, and whether the font lacked a letter.
+
+    Matplotlib would warn of each such letter each time.
+    """
+    png, pdf, singles = BytesIO(), BytesIO(), []
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", MISSING_LETTER)
         figure = compose(panels, columns)
         figure.savefig(png, format="png", dpi=200)
         figure.set_layout_engine("none")  # the PDF keeps the PNG's layout
         figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+        for panel in panels if len(panels) > 1 else ():
+            compose([panel], 1).savefig(single := BytesIO(), format="png", dpi=200)
+            singles.append(single.getvalue())
     others = [warning for warning in caught if not re.match(MISSING_LETTER, str(warning.message))]
     for warning in others:
         warnings.showwarning(warning.message, warning.category, warning.filename, warning.lineno)
-    return png.getvalue(), pdf.getvalue(), len(others) < len(caught)
+    return png.getvalue(), pdf.getvalue(), singles or [png.getvalue()], len(others) < len(caught)
 
 
-def pictures(groups: list[Group], numbers: pd.DataFrame, at: int | None) -> list[Picture]:
+def pictures(comparison: Comparison) -> list[Picture]:
     drawn: dict[str, Picture] = {}
     with mpl.rc_context(STYLE):
-        for outline in outlines(groups, numbers, at):
+        for outline in outlines(comparison):
             for start in range(0, len(outline.panels), ROWS * outline.columns):
                 rendered = render(outline.panels[start : start + ROWS * outline.columns], outline.columns)
                 stem = re.sub(r"[^a-z0-9]+", "-", outline.name.lower())[:80]

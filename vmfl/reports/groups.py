@@ -1,13 +1,7 @@
-"""Gather the seeds of each configuration, and name it by how it differs from the others.
-
-A group's name has two parts. Its *method* is what is compared, and its *setting* is the rest: marks, baselines and
-figure panels all work among the groups of one setting.
-"""
+"""Gather the seeds of each configuration into a group, which becomes a row of the tables."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +10,6 @@ from vmfl.output.code_hashes import without_comments
 from vmfl.reports import batchnorm
 from vmfl.reports.runs import SavedRun
 from vmfl.utils.choices import OBJECT
-from vmfl.utils.errors import VmflError, unknown
 
 DATA_KEYS = [
     "data",
@@ -30,8 +23,18 @@ DATA_KEYS = [
     "targets",
     "keep_ids",
 ]
-METHOD_KEYS = ("variant", "policy", "server")
-SCORED_ON = "scored_on"  # a key beside the settings: scores on different data are never ranked or subtracted
+SHOWN_BY_VALUE = ("variant", "algorithm", "policy", "aggregator")  # 'oort' says as much as 'policy=oort'
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The outcome of choosing among groups that differ only in `keys`."""
+
+    keys: list[str]
+    tried: list["Group"]  # with the chosen one
+    data: str  # that the choice was made on
+    metric: str  # "accuracy" or "loss"
+    score: float  # of the chosen one, on that data; NaN if none of its runs counts
 
 
 @dataclass(eq=False)
@@ -43,6 +46,9 @@ class Group:
     method: str = ""
     setting: str = ""
     baseline: "Group | None" = None
+    tuning: "Tuning | None" = None  # how --tune chose this group
+    by_hand: list[str] = field(default_factory=list)  # keys that the user gave each method its own value of
+    shows_test: bool = False  # whether its final test scores lead the tables, instead of those on its hold-outs
 
     @property
     def label(self) -> str:
@@ -53,16 +59,21 @@ class Group:
         return self.runs[0].scored_on
 
     @property
+    def tuned(self) -> list[str]:
+        """The keys whose values were chosen for this method, by --tune or by hand."""
+        return [key for key in [*(self.tuning.keys if self.tuning else ()), *self.by_hand] if key in self.config]
+
+    @property
     def lost(self) -> list[SavedRun]:
         """The runs that diverged or failed."""
         return [run for run in self.runs if run.lost]
 
     def describe(self, keys: Iterable[str]) -> str:
-        bare = ("variant", "policy")
+        keys = [key for key in keys if key in self.config]
+        if any(key.startswith("privacy.") for key in keys):
+            keys = [key for key in keys if key != "privacy"]  # its settings show that it is on
         return ", ".join(
-            text(self.config[key] if key in bare else f"{key}={text(self.config[key])}")
-            for key in keys
-            if key in self.config
+            text(self.config[key] if key in SHOWN_BY_VALUE else f"{key}={text(self.config[key])}") for key in keys
         )
 
     def counted(self, at: int | None) -> list[SavedRun]:
@@ -76,13 +87,27 @@ def text(value: object) -> str:
     return f"{value:.12g}" if isinstance(value, float) else "".join(c if c.isprintable() else " " for c in str(value))
 
 
-def comparable_configs(runs: list[SavedRun]) -> list[dict[str, Any]]:
-    """For each run, all that its results depend on apart from the seed, by dotted key."""
+def planned_for_its_length(config: dict[str, Any]) -> bool:
+    """Whether a run's early rounds depend on how many there are to be, so that it is not the start of a longer run."""
+    return any(
+        (key == "policy" and value == "proportional")  # it changes course for its last rounds
+        or (key.endswith("local.schedule") and value == "cosine")
+        or (key == "privacy.epsilon" and value is not None)  # the noise is chosen for all the rounds
+        for key, value in config.items()
+    )
+
+
+def comparable_configs(runs: list[SavedRun], at: int | None) -> list[dict[str, Any]]:
+    """For each run, all that its results at round `at` (None: at its end) depend on but the seed, by dotted key."""
     configs = []
     for run, statistics in zip(runs, batchnorm.common_settings(runs), strict=True):
         config = {key: value for key, value in flattened(run.config) if key not in ("seed", "device", "save_every")}
         config |= {"mode": run.summary.get("mode"), "tasks": "+".join(map(str, run.tasks))}
         config["eval.batchnorm"] = statistics
+        if run.config.get("privacy"):
+            config["privacy"] = "on"  # unlike a choice it has no name, by which to tell it from null
+        if at and not planned_for_its_length(config):
+            config["rounds"] = at
         for key, label in run.summary.get("grid", {}).items():
             if re.search(rf"{OBJECT}.* \d+$", str(label)):  # a grid numbers the Python objects that share a name
                 config[key] = label
@@ -98,10 +123,10 @@ def belongs(run: SavedRun, config: dict[str, Any], group: Group) -> bool:
     return len(variants) < 2 or not any(OBJECT in str(value) for value in config.values())
 
 
-def gather(runs: list[SavedRun]) -> list[Group]:
+def gather(runs: list[SavedRun], at: int | None = None) -> list[Group]:
     """A group for each configuration. Of several runs with one seed, it keeps the one that got furthest."""
     groups: list[Group] = []
-    for run, config in zip(runs, comparable_configs(runs), strict=True):
+    for run, config in zip(runs, comparable_configs(runs, at), strict=True):
         group = next((group for group in groups if belongs(run, config, group)), None)
         if group is None:
             groups.append(group := Group(config, [], []))
@@ -109,7 +134,7 @@ def gather(runs: list[SavedRun]) -> list[Group]:
     for group in groups:
         if variants := dict.fromkeys(run.summary["variant"] for run in group.runs if run.summary.get("variant")):
             group.config = {"variant": " = ".join(variants), **group.config}
-        ranked = sorted(group.runs, key=lambda run: (run.seed, run.status != "finished", -run.rounds))
+        ranked = sorted(group.runs, key=lambda run: (run.seed, bool(run.omission(at)), -run.rounds))
         kept = {run.seed: run for run in reversed(ranked)}
         group.runs = [run for run in ranked if kept[run.seed] is run]
         group.repeats = [run for run in ranked if kept[run.seed] is not run]
@@ -132,63 +157,14 @@ def versions(runs: list[SavedRun], configs: list[dict[str, Any]]) -> list[dict[s
     for own, config in zip(hashes, configs, strict=True):
         for name in names.keys() & own:
             found.setdefault(source(name, config), {})[own[name]] = None
-    # A run that has not started has no hashes, and joins the first version. An older run may lack just this hash.
-    return [
-        {
-            name: own[name][:6] if name in own else "unknown" if own else next(iter(seen))[:6]
-            for name in names
-            if len(seen := found.get(source(name, config), {})) > 1
-        }
-        for own, config in zip(hashes, configs, strict=True)
-    ]
-
-
-def differing(group: Group, peers: list[Group]) -> list[str]:
-    """The group's keys on which `peers` disagree. A choice's settings are compared only within that choice."""
-
-    def differs(key: str) -> bool:
-        choices = [name for name, value in group.config.items() if key.startswith(f"{name}.") and value is not None]
-        alike = (peer for peer in peers if all(peer.config.get(name) == group.config[name] for name in choices))
-        return any(peer.config.get(key) != group.config[key] for peer in alike)
-
-    return [key for key in group.config if differs(key)]
-
-
-def name(groups: list[Group], axis: str | None) -> None:
-    """Split each group's keys into method and setting, for a comparison along the key `axis` (None: along all)."""
-
-    def is_setting(key: str) -> bool:
-        if key == SCORED_ON or (key in ("tasks", "mode") and key != axis):
-            return True
-        if axis is None or f"{key}.".startswith(f"{axis}."):
-            return False
-        return len({text(group.config.get(axis)) for group in groups if key in group.config}) > 1
-
-    named = [group for group in groups if "variant" in group.config] if axis == "variant" else groups
-    settings = list(filter(is_setting, dict.fromkeys(key for group in named for key in group.keys)))
-    taken: Counter[str] = Counter()
-    for group in groups:
-        own = [key for key in group.keys if key not in settings]
-        group.method = group.describe(own) or group.describe(["policy"])
-        group.setting = group.describe(settings)
-        taken[group.label] += 1
-        if taken[group.label] > 1:  # say, a variant that is named after another run's policy
-            group.method += f" ({taken[group.label]})"
-
-
-def baseline_axis(groups: list[Group], baseline: str) -> tuple[str, str]:
-    """The key and value that `baseline` means. It is a value, or KEY=VALUE."""
-    values = {(key, text(group.config[key])) for group in groups for key in group.keys}
-    spellings = {("", baseline), baseline.partition("=")[::2]}
-    for key, value in list(spellings):
-        with suppress(ValueError):
-            spellings.add((key, text(float(value))))
-    matches = sorted((key, value) for key, value in values if {("", value), (key, value)} & spellings)
-    if not matches:
-        raise unknown("baseline", baseline, {value for _, value in values})
-    if len(matches) > 1:
-        raise VmflError(f"baseline '{baseline}' is ambiguous: give one of {', '.join(map('='.join, matches))}")
-    return matches[0]
+    changed: list[dict[str, str]] = [{} for _ in runs]
+    for own, config, entries in zip(hashes, configs, changed, strict=True):
+        for name in names:
+            if len(seen := found.get(source(name, config), {})) > 1:
+                # A run that has not started has no hashes, and joins the first version. An old one may lack this one.
+                version = own[name][:6] if name in own else "unknown" if own else next(iter(seen))[:6]
+                entries[f"{name}/code" if name in config else name] = version  # 'policy' keeps the policy's name
+    return changed
 
 
 def by_setting(groups: Iterable[Group]) -> dict[str, list[Group]]:
@@ -196,43 +172,3 @@ def by_setting(groups: Iterable[Group]) -> dict[str, list[Group]]:
     for group in groups:
         blocks.setdefault(group.setting, []).append(group)
     return blocks
-
-
-def order(group: Group) -> list[tuple[bool, Any]]:
-    """Numbers ascending and names alphabetically."""
-    values = [group.config[key] for key in group.keys]
-    return [(False, value) if isinstance(value, int | float) else (True, text(value)) for value in values]
-
-
-def compare(runs: list[SavedRun], baseline: str | None) -> list[Group]:
-    """The named groups of `runs`, setting by setting, each linked to the baseline of its setting."""
-    groups = gather(runs)
-    for group in groups:
-        if variant := group.config.get("variant"):  # which stands for all the keys that it sets
-            group.keys = ["variant", *differing(group, [g for g in groups if g.config.get("variant") == variant])]
-        else:
-            group.keys = differing(group, groups)
-    trained = [group for group in groups if group.config["mode"] == "train"]
-    if len({group.scored_on for group in trained}) > 1:
-        for group in trained:
-            group.config[SCORED_ON] = group.scored_on
-            group.keys.append(SCORED_ON)
-    groups.sort(key=order)
-    varied = (key for key in METHOD_KEYS if len({g.config[key] for g in groups if key in g.keys}) > 1)
-    name(groups, next(varied, None))
-    if baseline is not None:
-        chosen = [group for group in groups if group.method == baseline]
-        if not chosen:
-            axis, value = baseline_axis(groups, baseline)
-            name(groups, axis)
-            chosen = [group for group in groups if axis in group.config and text(group.config[axis]) == value]
-        for setting, (first, *others) in by_setting(chosen).items():
-            if others:
-                raise VmflError(
-                    f"baseline '{baseline}' is ambiguous: it fits '{first.method}' and '{others[0].method}'"
-                )
-            for group in by_setting(groups)[setting]:
-                group.baseline = None if group is first else first
-        if not any(group.baseline for group in groups):
-            raise VmflError(f"no other runs have the same settings as baseline '{baseline}'")
-    return [group for block in by_setting(groups).values() for group in block]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from vmfl.output.results import training_warnings
 from vmfl.reports import batchnorm
 from vmfl.reports.groups import Group, text
+from vmfl.reports.tuning import notes_on_tuning
 
 MISSING_LETTERS = (
     "The figures show boxes for letters that their font lacks. "
@@ -14,7 +15,8 @@ MISSING_LETTERS = (
 
 def notes_on(groups: list[Group], at: int | None) -> list[str]:
     """Those about the whole report come first, since the terminal shows only the first few."""
-    return [text(note) for note in (*_on_batchnorm(groups, at), *_on_baselines(groups), *_on_runs(groups, at))]
+    kinds = _on_batchnorm(groups, at), _on_baselines(groups), notes_on_tuning(groups, at), _on_runs(groups, at)
+    return [text(note) for notes in kinds for note in notes]
 
 
 def _on_batchnorm(groups: list[Group], at: int | None) -> Iterator[str]:

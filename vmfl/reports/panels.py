@@ -3,7 +3,9 @@
 `looks` has the colour, marker and label of each line, by its name.
 """
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import matplotlib as mpl
 import numpy as np
@@ -14,16 +16,41 @@ from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
 
 from vmfl.reports.groups import Group, text
+from vmfl.reports.metrics import kind, scale, title
 from vmfl.reports.runs import SavedRun
-from vmfl.reports.scores import interval, kind, scale, title
+from vmfl.reports.scores import interval
 
 OMITTED, LOST, SURVIVORS = "run left out of the mean", "diverged or failed here", "mean of the surviving runs only"
+NO_PRIVACY = "without privacy"
 SYMBOLS: dict[str, dict[str, Any]] = {  # what the legend explains after the methods
     OMITTED: {"linestyle": ":", "linewidth": 0.8, "marker": "."},
     LOST: {"linestyle": "none", "marker": "x", "markersize": 5, "markeredgewidth": 1.2},
     SURVIVORS: {"linestyle": "none", "marker": "o", "markersize": 5, "markerfacecolor": "white"},
+    NO_PRIVACY: {"linestyle": "--", "linewidth": 0.8},
 }
 STRIP = 0.07  # the share of a panel's height that a row of crosses takes
+
+
+class Sweep(NamedTuple):
+    """Groups along one axis, such as the learning rate."""
+
+    label: str
+    places: dict[Group, float]  # on that axis; infinite for the epsilon of a run without privacy
+    lines: dict[str, list[Group]]  # by name, each in the order of its places
+    measured: bool = False  # rather than set by the user, so that the places are no round numbers to put ticks at
+
+
+@contextmanager
+def intervals(axes: Axes, x: Any, y: Any) -> Iterator[None]:
+    """What is drawn inside does not widen the axes. They reach to the points (x, y) instead, which are the runs' own.
+
+    The interval of two seeds can be 13 times as wide as their distance, and would flatten everything else.
+    """
+    limits = axes.dataLim.frozen()
+    yield
+    axes.dataLim.set(limits)
+    axes.update_datalim(np.column_stack([np.ravel(x), np.ravel(y)]))  # which ignores what is not finite
+    axes.autoscale_view()
 
 
 def explain(axes: Axes, symbol: str) -> None:
@@ -71,19 +98,23 @@ def mark_survivors(axes: Axes, x: Any, y: Any, look: dict[str, Any]) -> None:
 def curves(axes: Axes, groups: list[Group], looks: dict[str, Any], metric: str, by: str, at: int | None) -> None:
     def points(run: SavedRun) -> pd.DataFrame:
         values = run.metrics.assign(round=run.metrics.index).loc[:at].reindex(columns=[by, metric])
-        return values[np.isfinite(values[metric])] * [1, scale(metric)]
+        return values[np.isfinite(values[metric])] * [scale(by), scale(metric)]
 
     def end(run: SavedRun) -> float:
-        return run.rounds if by == "round" or not run.rounds else run.metrics[by].iloc[-1]
+        if by == "round" or not run.rounds:
+            return run.rounds
+        return run.metrics[by].iloc[-1] * scale(by) if by in run.metrics else np.nan
 
     for group in groups:
         seeds = [points(run) for run in group.counted(at)]
-        if any(len(seed) for seed in seeds):
-            x = pd.DataFrame([seed[by] for seed in seeds]).dropna(axis=1).mean()
-            y = interval(pd.DataFrame([seed[metric] for seed in seeds])[x.index])
+        x = pd.DataFrame([seed[by] for seed in seeds]).dropna(axis=1).mean()
+        if len(x):
+            values = pd.DataFrame([seed[metric] for seed in seeds])[x.index]
+            mean, half = interval(values)[["mean", "ci95"]].to_numpy().T
             look = looks[group.method]
-            axes.plot(x, y["mean"], markevery=slice(None, None, -max(1, len(x) // 5)), **look)
-            axes.fill_between(x, y["mean"] - y["ci95"], y["mean"] + y["ci95"], color=look["color"], alpha=0.15, lw=0)
+            axes.plot(x, mean, markevery=slice(None, None, -max(1, len(x) // 5)), **look)
+            with intervals(axes, [x, x], [values.min(), values.max()]):
+                axes.fill_between(x, mean - half, mean + half, color=look["color"], alpha=0.15, lw=0)
     if axes.lines and kind(metric) == "loss":
         axes.set_ylim(axes.get_ylim())  # so that a diverging run does not flatten the others
     for group in groups:
@@ -105,16 +136,18 @@ def curves(axes: Axes, groups: list[Group], looks: dict[str, Any], metric: str, 
 
 
 def estimates(numbers: pd.DataFrame, groups: list[Group], metric: str) -> np.ndarray:
-    """Means and half-widths, [2, groups]."""
-    rows = numbers[numbers["metric"] == metric].set_index(["setting", "method"])[["mean", "ci95"]]
+    """Means, half-widths, and the least and greatest value among the seeds: [4, groups]."""
+    rows = numbers[numbers["metric"] == metric].set_index(["setting", "method"])[["mean", "ci95", "min", "max"]]
     return rows.reindex([(group.setting, group.method) for group in groups]).to_numpy(float).T * scale(metric)
 
 
 def trade_off(axes: Axes, groups: list[Group], looks: dict[str, Any], metric: str, numbers: pd.DataFrame) -> None:
     for group in groups:
-        (x, across), (y, up) = estimates(numbers, [group], "fpc_mean"), estimates(numbers, [group], metric)
+        x, across, *x_range = estimates(numbers, [group], "fpc_mean")
+        y, up, *y_range = estimates(numbers, [group], metric)
         if np.isfinite(y).all():
-            axes.errorbar(x, y, up, across, color=looks[group.method]["color"], linewidth=0.8)
+            with intervals(axes, x_range, y_range):
+                axes.errorbar(x, y, up, across, color=looks[group.method]["color"], linewidth=0.8)
             axes.plot(x, y, **looks[group.method] | {"linestyle": "none", "markersize": 5})
             if group.lost:
                 mark_survivors(axes, x, y, looks[group.method])
@@ -124,30 +157,34 @@ def trade_off(axes: Axes, groups: list[Group], looks: dict[str, Any], metric: st
     axes.set(xlabel=title("fpc_mean"), ylabel=title(metric, groups))
 
 
-def swept(
-    axes: Axes, lines: dict[str, list[Group]], looks: dict[str, Any], key: str, metric: str, numbers: pd.DataFrame
-) -> None:
-    crosses = []
-    for name, groups in lines.items():
-        look = looks[name]
-        x, (y, half) = [group.config[key] for group in groups], estimates(numbers, groups, metric)
-        axes.errorbar(x, y, half, color=look["color"], linestyle="none", linewidth=0.8, capsize=2)
+def swept(axes: Axes, sweep: Sweep, looks: dict[str, Any], metric: str, numbers: pd.DataFrame) -> None:
+    crosses, levels = [], []
+    for name, line in sweep.lines.items():
+        look, groups = looks[name], [group for group in line if np.isfinite(sweep.places[group])]
+        levels += [(look, estimates(numbers, [group], metric)[0, 0]) for group in line if group not in groups]
+        x, (y, half, *extremes) = [sweep.places[group] for group in groups], estimates(numbers, groups, metric)
+        if groups:
+            with intervals(axes, [x, x], extremes):
+                axes.errorbar(x, y, half, color=look["color"], linestyle="none", linewidth=0.8, capsize=2, alpha=0.6)
         axes.plot(x, y, **look)
         mark_survivors(axes, x, np.where([bool(group.lost) for group in groups], y, np.nan), look)
-        crosses.append((look, {g.config[key]: f"{len(g.lost)}/{len(g.runs)}" for g in groups if g.lost}))
-    values = sorted({group.config[key] for groups in lines.values() for group in groups})
+        crosses.append((look, {sweep.places[g]: f"{len(g.lost)}/{len(g.runs)}" for g in groups if g.lost}))
+    for look, level in levels:
+        axes.axhline(level, color=look["color"], **SYMBOLS[NO_PRIVACY])
+        explain(axes, NO_PRIVACY)
+    values = sorted(set(filter(np.isfinite, sweep.places.values())))
     positive = [value for value in values if value > 0]
     wide = values[0] >= 0 and positive[-1] >= 50 * positive[0]
     if wide and values[0] == 0:
         axes.set_xscale("symlog", linthresh=positive[0])
     elif wide:
         axes.set_xscale("log")
-    if wide or len(values) <= 5:
+    if (wide or len(values) <= 5) and not sweep.measured:
         ticks = values[:: -(-len(values) // 8)]
         axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks], rotation=45 * (len(ticks) > 5))
         axes.xaxis.set_minor_locator(NullLocator())
     mark_lost_runs(axes, crosses)
-    axes.set(xlabel=text(key), ylabel=title(metric, [group for groups in lines.values() for group in groups]))
+    axes.set(xlabel=sweep.label, ylabel=title(metric, sweep.places))
 
 
 def partition(axes: Axes, counts: np.ndarray, task: str, classes: list[Any] | None) -> None:

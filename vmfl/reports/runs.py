@@ -38,6 +38,15 @@ class SavedRun:
         return scored_on(self.config, self.summary)
 
     @property
+    def personalised(self) -> bool:
+        """Whether any task was scored with each client's own model."""
+        return any((self.summary.get("personalised") or {}).values())
+
+    def data_of(self, task: str) -> str:
+        """The data that this task's scores come from."""
+        return scored_on(self.config, self.summary, task)
+
+    @property
     def lost(self) -> bool:
         """Whether it broke down. Unlike a stop, that hits the worst seeds, so the mean of the others is too good."""
         return self.status in ("diverged", "failed")

@@ -1,40 +1,23 @@
 """From runs to numbers: means and intervals over seeds, the best of each setting, and paired differences."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
-from vmfl.output.results import HOLD_OUT, TEST, untrained_tasks
-from vmfl.reports.groups import Group, by_setting, text
+from vmfl.output.results import untrained_tasks
+from vmfl.reports.groups import Group, by_setting
+from vmfl.reports.metrics import CUMULATIVE, FPC, TO_TARGET, data_of, is_evaluated, kind, sign
 from vmfl.reports.runs import SavedRun
 from vmfl.reports.uniform import uniform_scores
 from vmfl.utils.errors import VmflError
 
-FPC = ["fpc_inter", "fpc_intra", "fpc_mean"]
-CUMULATIVE = [*FPC, "coverage", "sim_time", "seconds"]
-TO_TARGET = ["rounds_to_target", "time_to_target"]
-ACCURACIES = ["accuracy", "test_accuracy", "client_mean", "client_worst"]
-SIGN = dict.fromkeys([*ACCURACIES, *FPC], 1) | dict.fromkeys(["loss", "client_std", *TO_TARGET], -1)
-TITLES = {
-    "fpc_inter": "FPC inter",
-    "fpc_intra": "FPC intra",
-    "fpc_mean": "FPC mean",
-    "uniform_fpc_mean": "uniform FPC mean",
-    "uniform_coverage": "uniform coverage",
-    "sim_time": "simulated time",
-    "rounds_to_target": "rounds",
-    "time_to_target": "simulated time",
-    "test_accuracy": "accuracy",
-    "client_mean": "client mean",
-    "client_std": "client spread",
-    "client_worst": "worst tenth",
-}
 COLUMNS = ["setting", "method", "runs", "metric", "mean", "ci95", "n", "counted", "mark", "diff", "diff_ci95", "pairs"]
-COLUMNS += ["scored_on", "lost", "diverged_updates", "untrained"]
+COLUMNS += ["scored_on", "lost", "diverged_updates", "untrained", "sd", "min", "max"]
 
 
 @dataclass(frozen=True)
@@ -43,40 +26,44 @@ class Reading:
 
     at: int | None
     last: int
-    target: float | None
+    targets: Mapping[str, float] | None = None  # accuracies by task; "" stands for the mean over the tasks
 
 
-def kind(metric: str) -> str:
-    """A metric without its task."""
-    return metric.rpartition("/")[2]
+@dataclass(frozen=True)
+class Comparison:
+    """All the numbers of a report."""
 
+    groups: list[Group]
+    reading: Reading
+    seeds: dict[Group, pd.DataFrame]  # each group's figures [seeds, metrics]
+    numbers: pd.DataFrame  # a row for each group and metric, as in table.csv
 
-def scale(metric: str) -> int:
-    """100 for a metric that is shown in percent."""
-    return 100 if kind(metric) in (*ACCURACIES, "client_std", "coverage", "uniform_coverage") else 1
+    def headline(self, groups: list[Group] | None = None) -> list[str]:
+        """The measures of quality that lead: accuracy, each task's if there are several, and loss for a regression."""
+        leading: list[str] = []
+        for group in groups or self.groups:
+            have, data = self.seeds[group].columns, "test_" * group.shows_test
+            tasks = [f"{task}/{data}" for task in group.runs[0].tasks]
+            accuracies = [f"{task}accuracy" for task in tasks if f"{task}accuracy" in have]
+            losses = [f"{task}loss" for task in tasks if f"{task}accuracy" not in have]
+            names = [f"{data}accuracy", *accuracies * (len(accuracies) > 1), *losses]
+            leading += [name for name in names if name in have]
+        return list(dict.fromkeys(leading))
 
+    def differs(self, metric: str, groups: list[Group], tolerance: float = 1e-9) -> bool:
+        """Whether any two of the groups differ in the metric on the same seed, by more than this share."""
+        values = pd.DataFrame([self.seeds[group][metric] for group in groups if metric in self.seeds[group]])
+        return bool((values.max() - values.min() > tolerance * values.abs().max()).any())
 
-def is_evaluated(metric: str) -> bool:
-    """Whether it is a score of the global model, as opposed to a figure about selection, time or local training."""
-    return metric == "accuracy" or ("/" in metric and kind(metric) not in ("slots", "train_loss"))
+    def bytes_differ(self, groups: list[Group]) -> bool:
+        """Whether some of the groups send clearly more than others. A few dropouts make no such difference."""
+        return self.differs("bytes_up", groups, tolerance=0.05)
 
-
-def data_of(metric: str, groups: Iterable[Group]) -> str:
-    """The data that these groups' values of `metric` come from. It is empty for what is not a score."""
-    if not is_evaluated(metric):
-        return ""
-    if kind(metric) == "test_accuracy":
-        return TEST
-    if kind(metric) in ("client_mean", "client_std", "client_worst"):
-        return HOLD_OUT
-    return " or ".join(sorted({group.scored_on for group in groups}, reverse=True))
-
-
-def title(metric: str, groups: Iterable[Group] = (), with_task: bool = True) -> str:
-    """The heading of a column or an axis that shows `metric` for `groups`, such as 'digits test accuracy (%)'."""
-    task, _, name = metric.rpartition("/")
-    words = [task if with_task else "", data_of(metric, groups), TITLES.get(name, name)]
-    return text(" ".join(filter(None, words))) + (" (%)" if scale(metric) == 100 else "")
+    @cached_property
+    def shows_fairness(self) -> bool:
+        """False if methods are compared that all select the same clients, so that FPC cannot tell them apart."""
+        blocks = [block for block in by_setting(self.groups).values() if len(block) > 1]
+        return not (blocks and self.headline()) or any(self.differs(name, one) for one in blocks for name in FPC)
 
 
 def interval(values: pd.DataFrame) -> pd.DataFrame:
@@ -98,11 +85,19 @@ def read(run: SavedRun, reading: Reading) -> dict[str, float]:
         hint = f": the nearest is at round {min(rounds, key=lambda r: abs(r - end))}" if len(rounds) else ""
         raise VmflError(f"{run.folder} has no evaluation at round {end}{hint}")
     scores = window.mean().to_dict() | history.iloc[-1].filter(CUMULATIVE).to_dict()
-    if end == run.rounds:
-        scores |= {key: value for key, value in run.summary.get("final", {}).items() if kind(key) == "test_accuracy"}
-    if reading.target is not None and "accuracy" in history:
-        reached = history.loc[history["accuracy"] >= reading.target, "sim_time"]
-        scores |= zip(TO_TARGET, next(reached.items(), (np.nan, np.nan)), strict=True)
+    if end == run.rounds:  # a run with hold-outs is scored on the test split at its end, and only the summary has that
+        final = run.summary.get("final", {})
+        scores |= {key: value for key, value in final.items() if kind(key).startswith("test_") and key not in scores}
+        accuracies = [scores[name] for task in run.tasks if (name := f"{task}/test_accuracy") in scores]
+        if accuracies:
+            scores["test_accuracy"] = np.mean(np.array(accuracies, float))
+    for task, target in (reading.targets or {}).items():
+        prefix = f"{task}/" if task else ""
+        if f"{prefix}accuracy" in history:
+            reached = history[history[f"{prefix}accuracy"] >= target].reset_index()
+            for name, column in TO_TARGET.items():
+                if column in reached:
+                    scores[prefix + name] = reached[column].iloc[0] if len(reached) else np.nan
     return scores
 
 
@@ -133,28 +128,30 @@ def count_untrained(group: Group, at: int | None) -> Counter[str]:
 
 def marks(rivals: pd.DataFrame) -> pd.Series:
     """'best' and 'overlaps' among the rows of one setting and metric. A mean that lacks some seeds takes no part."""
-    sign = SIGN.get(kind(rivals["metric"].iloc[0]), 0) * (rivals["mean"].nunique(dropna=False) > 1)
+    better = sign(rivals["metric"].iloc[0]) * (rivals["mean"].nunique(dropna=False) > 1)
     rivals = rivals[(rivals["n"] == rivals["counted"]) & (rivals["lost"] == 0)]
-    if not sign or rivals.empty:
+    if not better or rivals.empty:
         return pd.Series("", rivals.index)
-    merit, half = sign * rivals["mean"], rivals["ci95"].fillna(0)
+    merit, half = better * rivals["mean"], rivals["ci95"].fillna(0)
     best = merit == merit.max()
     return pd.Series(
         np.select([best, merit + half >= (merit - half)[best].min()], ["best", "overlaps"], ""), best.index
     )
 
 
-def summarise(groups: list[Group], reading: Reading) -> pd.DataFrame:
-    """A row for each group and metric. A group with no run that counts has one row, with no metric."""
+def summarise(groups: list[Group], reading: Reading) -> Comparison:
+    """Read every run. A group with no run that counts has one row of numbers, with no metric."""
     seeds = {group: by_seed(group, reading) for group in groups}
     parts = []
     for group, values in seeds.items():
         part = interval(values) if len(values) else pd.DataFrame({"n": [0]}, index=[""])
+        with np.errstate(invalid="ignore"):
+            part = part.assign(sd=values.std(), min=values.min(), max=values.max())
         if group.baseline and len(values):
             paired = interval(values - seeds[group.baseline])
             part = part.join(paired.set_axis(["diff", "diff_ci95", "pairs"], axis=1))
         names = {"setting": group.setting, "method": group.method, "runs": tally(group, reading.at)}
-        keys = {key: [group.config[key]] * len(part) for key in group.keys}
+        keys = {key: [group.config[key]] * len(part) for key in group.keys + group.tuned}
         caveats = {
             "scored_on": [data_of(metric, [group]) for metric in part.index],
             "lost": len(group.lost),
@@ -168,13 +165,4 @@ def summarise(groups: list[Group], reading: Reading) -> pd.DataFrame:
         for _, rivals in table[table["setting"] == setting].groupby("metric"):
             marked = marks(rivals)
             table.loc[marked.index, "mark"] = marked
-    return table
-
-
-def headline(table: pd.DataFrame) -> list[str]:
-    """The measures of quality that lead: accuracy, each task's if there are several, and loss for a regression."""
-    metrics = list(table["metric"].unique())
-    tasks = [metric.removesuffix("/loss") for metric in metrics if metric.endswith("/loss")]
-    accuracies = [f"{task}/accuracy" for task in tasks if f"{task}/accuracy" in metrics]
-    losses = [f"{task}/loss" for task in tasks if f"{task}/accuracy" not in metrics]
-    return ["accuracy"] * ("accuracy" in metrics) + accuracies * (len(accuracies) > 1) + losses
+    return Comparison(groups, reading, seeds, table)
