@@ -153,7 +153,7 @@ def test_changed_code_is_refused_but_a_comment_is_no_change(sweep, tmp_path):
     sweep(settings)
     path.write_text(f"# a remark\n{POLICY}")
     table = vmfl.report(sweep(settings, seeds=2).folder).table.query("metric == 'accuracy'")
-    assert table["n"].tolist() == [2]
+    assert table[["method", "n"]].values.tolist() == [["mine.py:Mine", 2]]
     path.write_text(f"{POLICY}OTHER = 2\n")
     with pytest.raises(vmfl.VmflError, match="policy has changed"):
         sweep(settings, seeds=3)

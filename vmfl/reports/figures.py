@@ -140,13 +140,16 @@ def curve_outlines(comparison: Comparison) -> Iterator[FigureOutline]:
         "loss": [name for name in names if kind(name) == "loss"],
         "fairness": FPC if comparison.shows_fairness else [],
     }
+    bands = BANDS
+    if any(len(group.counted(at)) == 2 for group in groups):
+        bands += " With only two seeds, the band spans the two runs instead."
     for family, metrics in families.items():
         across = {  # a column of metrics.csv, with its name in the title and the figure's caption
-            "round": ("round", BANDS),
-            "sim_time": ("simulated time", f"{BANDS} Each round is placed at its mean time. {units(groups)}"),
+            "round": ("round", bands),
+            "sim_time": ("simulated time", f"{bands} Each round is placed at its mean time. {units(groups)}"),
         }
         if family == "accuracy" and any(map(comparison.bytes_differ, blocks.values())):
-            across["bytes_up"] = "bytes", f"{BANDS} The bytes are those that all clients together have sent so far."
+            across["bytes_up"] = "bytes", f"{bands} The bytes are those that all clients together have sent so far."
         for by, (words, caption) in across.items():
             panels: list[tuple[str, Panel]] = [
                 (heading(setting, block), partial(curves, groups=block, looks=looks, metric=metric, by=by, at=at))

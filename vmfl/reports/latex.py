@@ -6,7 +6,7 @@ import unicodedata
 from vmfl.reports.formats import slices, spans
 from vmfl.reports.tables import Cell, TextTable
 
-WIDTH = 100  # characters in a line. A page holds about 80, and shrinks a wider table to fit
+WIDTH = 100  # characters in a line. A page holds about 85, and shrinks a wider table to fit
 ROWS = 32  # in one table; more go on in another, since a table cannot break across pages
 # Inside a document, LaTeX has made \@nodocument the same as \relax.
 START = r"""% Compile this file alone, or \input it in a paper that has \usepackage{booktabs,graphicx}.
@@ -32,9 +32,10 @@ _GREEK_CAPITALS = "Gamma Delta Theta Lambda Xi Pi Sigma Upsilon Phi Psi Omega"  
 def _character(character: str) -> str:
     if character in _SYMBOLS or character.isascii():
         return _SYMBOLS.get(character, character)
-    letter, *accents = unicodedata.normalize("NFD", character)
-    if letter.isascii() and letter.isalpha() and len(accents) == 1 and accents[0] in _ACCENT_COMMANDS:
-        return f"\\{_ACCENT_COMMANDS[accents[0]]}{{{letter}}}"
+    parts = unicodedata.normalize("NFD", character)
+    letter, accent = parts[0], parts[1:]
+    if letter.isascii() and letter.isalpha() and accent in _ACCENT_COMMANDS:
+        return f"\\{_ACCENT_COMMANDS[accent]}{{{letter}}}"
     if "\u0391" <= character <= "\u03c9" and (
         greek := re.fullmatch(r"GREEK (SMALL|CAPITAL) LETTER (\w+)", unicodedata.name(character, ""))
     ):
@@ -97,5 +98,5 @@ def latex(tables: list[TextTable]) -> str:
         for number, tabulars in enumerate(_floats(table)):
             caption = f"{table.title}, continued." if number else f"{table.title}. {table.caption}"
             lines += ["", r"\begin{table}[!htbp]", r"\centering\setlength{\tabcolsep}{4pt}"]
-            lines += [rf"\caption{{{escape(caption)}}}\smallskip", *tabulars, r"\end{table}"]
+            lines += [rf"\caption{{{escape(caption)}}}\smallskip\footnotesize", *tabulars, r"\end{table}"]
     return "\n".join([*lines, "", END, ""])

@@ -38,7 +38,12 @@ tbody th { font-weight: normal; font-style: italic; background: #f3f3f3 }
 tbody th span { position: sticky; left: .6rem; display: inline-block; max-width: calc(100vw - 4rem) }
 .panels { display: flex; flex-wrap: wrap; gap: .5rem 1rem; align-items: flex-start }
 img { width: 23rem; max-width: 100% }
-@media (max-width: 30rem) { table { font-size: .85em } th, td { padding: .2rem .35rem } }
+@media (max-width: 30rem) {
+  table { font-size: .85em }
+  th, td { padding: .2rem .35rem }
+  dl { display: block }
+  dt { margin-top: .4rem }
+}
 </style>
 <h1>vmfl report</h1>"""
 

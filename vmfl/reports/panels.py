@@ -44,7 +44,7 @@ class Sweep(NamedTuple):
 def intervals(axes: Axes, x: Any, y: Any) -> Iterator[None]:
     """What is drawn inside does not widen the axes. They reach to the points (x, y) instead, which are the runs' own.
 
-    The interval of two seeds can be 13 times as wide as their distance, and would flatten everything else.
+    The interval of two seeds is about 13 times as wide as their distance, and would flatten everything else.
     """
     limits = axes.dataLim.frozen()
     yield
@@ -113,8 +113,10 @@ def curves(axes: Axes, groups: list[Group], looks: dict[str, Any], metric: str, 
             mean, half = interval(values)[["mean", "ci95"]].to_numpy().T
             look = looks[group.method]
             axes.plot(x, mean, markevery=slice(None, None, -max(1, len(x) // 5)), **look)
-            with intervals(axes, [x, x], [values.min(), values.max()]):
-                axes.fill_between(x, mean - half, mean + half, color=look["color"], alpha=0.15, lw=0)
+            extremes = [values.min(), values.max()]
+            band = extremes if len(values) == 2 else [mean - half, mean + half]  # which for two would fill the panel
+            with intervals(axes, [x, x], extremes):
+                axes.fill_between(x, *band, color=look["color"], alpha=0.15, lw=0)
     if axes.lines and kind(metric) == "loss":
         axes.set_ylim(axes.get_ylim())  # so that a diverging run does not flatten the others
     for group in groups:

@@ -73,11 +73,11 @@ class Layout:
         """The main table first."""
         metrics = self.chosen or [*self.comparison.headline(), *self.extras(FPC)]
         by_row = self.by_row(f"Results {self.when()}", self.caption(metrics), metrics)
-        tables = [by_row]
-        if len(self.blocks) > 1:
-            tables = [self.by_column(), by_row._replace(title=f"Setting by setting {self.when()}", detail=True)]
+        tables = [self.by_column() if len(self.blocks) > 1 else by_row]
         if any(group.tuned for group in self.groups):
             tables.append(self.tuned_values())
+        if len(self.blocks) > 1:
+            tables.append(by_row._replace(title=f"Setting by setting {self.when()}", detail=True))
         if baseline := next((group.baseline for group in self.groups if group.baseline), None):
             about = "Mean ± Student-t 95% interval of the differences, paired by seed. Bold: the interval excludes 0."
             if any(group.lost for group in self.groups):
@@ -235,8 +235,9 @@ class Layout:
         if not tunings:
             return TextTable("Values tuned by hand", "The report cannot tell how these were chosen.", header, blocks)
         score = either(f"{tuning.data} {title(tuning.metric)}" for tuning in tunings)
-        about = f"Chosen by the best mean {score} over the seeds that all values share, and not by test data. "
-        about += "(edge): no value beyond it was tried."
+        about = f"Chosen by the best mean {score} over the seeds that all values share, and not by test data."
+        if any(edge(group, key) for group in self.groups if group.tuning for key in group.tuning.keys):
+            about += " (edge): no value beyond it was tried."
         if by_hand := self.groups[0].by_hand:
             about += f" Set by hand: {text(', '.join(by_hand))}."
         return TextTable("Tuned values", about, [*header, score, "tried"], blocks)

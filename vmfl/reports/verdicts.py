@@ -59,9 +59,10 @@ def verdict(comparison: Comparison, block: list[Group], metric: str) -> str:
 
 def outcome(differences: dict[Group, pd.Series]) -> str:
     """From the best method's lead over each other one, by seed."""
-    weakest, largest = next(iter(differences)), 0.0
+    second = weakest = next(iter(differences))
+    largest = 0.0
     for other, own in differences.items():
-        against = f"The lead over {other.method}"
+        against = "The lead" if other is second else f"That lead is significant, but the one over {other.method}"
         if len(own) < 2:
             return f"{against} cannot be tested: that needs at least 2 seeds that both were run with."
         if own.mean() <= 0:
