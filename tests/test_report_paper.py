@@ -10,8 +10,10 @@ import pytest
 from scipy import stats
 from test_report import HOSTILE, labels, make, no_figures, rows, seeds, shown  # noqa: F401  (no_figures is a fixture)
 from test_report_caveats import amend, drawn, first_panel
+from typer.testing import CliRunner
 
 import vmfl
+from vmfl.cli import app
 from vmfl.reports import report
 from vmfl.reports.latex import escape
 from vmfl.utils.errors import VmflError
@@ -192,6 +194,12 @@ def test_a_method_that_lost_runs_does_not_lead(tmp_path):
     assert verdict.startswith("b has the best t test loss, ahead of a by 0.1.") and verdict.endswith(": fragile.")
 
 
+def test_a_method_without_rivals_that_count_gets_no_verdict(tmp_path):
+    make(tmp_path)
+    make(tmp_path, policy={"name": "fragile"}, status="diverged", done=1)
+    assert report(tmp_path).verdicts == ["No verdict on test accuracy: too few methods have it for all their runs."]
+
+
 def test_the_page_says_what_was_run(tmp_path):
     for alpha, algorithm in itertools.product((1, 0.1), ("fedavg", "ditto")):
         run = make(tmp_path, partition=skewed(alpha), algorithm={"name": algorithm}, clients=20, participation=0.25)
@@ -228,6 +236,18 @@ def test_targets_by_task_with_bytes_and_units(tmp_path):
 def test_bad_options(tmp_path, options, message):
     with pytest.raises(VmflError, match=message):
         report(make(tmp_path), **options)
+
+
+def test_the_commands_options(tmp_path):
+    for rate, validation in {0.1: 0.5, 0.3: 0.7, 1: 0.6}.items():
+        for seed in range(2):
+            validated(tmp_path, validation, 0.6 + seed / 10, seed=seed, local={"lr": rate})
+    options = ["--tune", "local.lr", "--metrics", "loss", "--spread", "sd", "--target", "0.3", "--target", "t=0.5"]
+    output = CliRunner().invoke(app, ["report", str(tmp_path), *options], catch_exceptions=False).output
+    assert all(words in output for words in ("0.350 ± 0.071", "70.00", "reach 30% test", "reach 50% t test"))
+    for targets in (["t=high"], ["0,8"], ["0.5", "--target", "0.6"]):
+        with pytest.raises(VmflError, match="--target"):
+            CliRunner().invoke(app, ["report", str(tmp_path), "--target", *targets], catch_exceptions=False)
 
 
 def test_names_have_no_absolute_paths_and_no_bare_hashes(tmp_path):
@@ -296,6 +316,7 @@ def test_accuracy_against_bytes(tmp_path):
     axes, lines = lines_of(outlines["accuracy against bytes"])
     assert lines == {"compression=topk": [[0.04, 50], [0.4, 70], [4, 80]]}
     assert (axes.get_xlabel(), axes.get_xscale()) == ("uploaded (MB)", "log")
+    assert {"0.1", "1"} <= {label.get_text() for label in axes.get_xticklabels()}
     assert lines_of(outlines["accuracy by bytes"])[1]["compression=none"] == [[2, 40], [4, 80]]
     assert report(tmp_path).layout[0].header[-1] == "uploaded (MB)"
 

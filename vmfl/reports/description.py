@@ -5,7 +5,7 @@ from typing import Any
 
 from vmfl.config.schema import Local, cohort_size, flattened, plain
 from vmfl.output.results import PLACES, TEST
-from vmfl.reports.groups import Group, text
+from vmfl.reports.groups import Group, rank, text
 from vmfl.reports.names import METHOD_CHOICES
 from vmfl.reports.scores import Comparison
 
@@ -15,6 +15,7 @@ FPC_MEANING = (
     "'intra' the tasks within a client, and 'mean' is the mean of the two."
 )
 _LABELS = {"server": "Server rule", "policy": "Selection policy", "faulty": "Faulty clients"}
+_MOST_LISTED = 10
 _ALWAYS_NAMED = ("epochs", "batch_size", "optimizer", "lr")  # of local training; the others only if they were changed
 
 
@@ -26,7 +27,7 @@ def describe(comparison: Comparison) -> dict[str, str]:
     cohorts = [cohort_size(one["clients"], one["participation"], one["per_round"]) for one in configs if one["clients"]]
     runs = [run for group in groups for run in group.runs]
     lines = {
-        "Runs": f"{len(runs)}, with seed {either(run.seed for run in runs)}",
+        "Seeds": either((run.seed for run in runs), "and"),
         "Clients": f"{either(one['clients'] for one in configs)}, of which {either(cohorts)} a round",
         "Rounds": either(run.config["rounds"] for run in runs),
         "Partition": section(configs, "partition"),
@@ -42,14 +43,12 @@ def describe(comparison: Comparison) -> dict[str, str]:
     return {subject: words for subject, words in lines.items() if words}
 
 
-def either(values: Iterable[Any], most: int = 8) -> str:
+def either(values: Iterable[Any], joint: str = "or") -> str:
     """The different values, as in '0.1, 1 or 10'."""
-    by_text = {text(value): value for value in values}
-    numeric = all(type(value) in (int, float) for value in by_text.values())
-    words = sorted(by_text, key=float) if numeric else list(by_text)
-    if len(words) > most:
-        return f"{words[0]} to {words[-1]} ({len(words)} values)" if numeric else f"one of {len(words)} values"
-    return " or ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+    words = list(dict.fromkeys(map(text, sorted(values, key=rank))))
+    if len(words) > _MOST_LISTED:
+        return f"{words[0]}, ..., {words[-1]} ({len(words)} values)"
+    return f" {joint} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
 def section(configs: list[dict[str, Any]], key: str) -> str:
@@ -90,7 +89,7 @@ def about_task(groups: list[Group], task: str) -> Iterator[str]:
         kinds = [TEST if group.shows_test else group.runs[0].data_of(task) for group in trained]
         yield f"scored on {either(PLACES.get(kind, kind) for kind in kinds)}"
     if personal := [group.method for group in trained if (group.runs[0].summary.get("personalised") or {}).get(task)]:
-        yield f"with each client's own model under {either(personal)}"
+        yield f"with each client's own model under {either(personal, 'and')}"
 
 
 def units(groups: list[Group]) -> str:

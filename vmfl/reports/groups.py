@@ -87,6 +87,11 @@ def text(value: object) -> str:
     return f"{value:.12g}" if isinstance(value, float) else "".join(c if c.isprintable() else " " for c in str(value))
 
 
+def rank(value: object) -> tuple[int, Any]:
+    """To sort by: first what is switched off, then numbers ascending, then names alphabetically."""
+    return (0, 0) if value is None else (1, value) if isinstance(value, int | float) else (2, text(value))
+
+
 def planned_for_its_length(config: dict[str, Any]) -> bool:
     """Whether a run's early rounds depend on how many there are to be, so that it is not the start of a longer run."""
     return any(

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
 
-from vmfl.reports.groups import Group, by_setting, text
+from vmfl.reports.groups import SHOWN_BY_VALUE, Group, by_setting, rank, text
 from vmfl.utils.errors import VmflError, unknown
 
 METHOD_CHOICES = ("algorithm", "policy", "aggregator", "server", "compression", "asynchrony")
@@ -137,6 +137,7 @@ def name(groups: list[Group], axes: list[str]) -> None:
     taken: Counter[str] = Counter()
     for group in groups:
         own = [key for key in group.keys if key not in settings + by_hand]
+        own.sort(key=lambda key: key not in SHOWN_BY_VALUE)
         shared = "policy" if group.config.get("algorithm", "fedavg") == "fedavg" else "algorithm"
         group.method = group.describe(own) or group.describe([shared])
         group.setting, group.by_hand = group.describe(settings), by_hand
@@ -179,10 +180,8 @@ def link_baselines(groups: list[Group], baseline: str) -> None:
         raise VmflError(f"no other runs have the same settings as baseline '{baseline}'")
 
 
-def order(group: Group) -> list[tuple[bool, Any]]:
-    """Numbers ascending and names alphabetically."""
-    values = [group.config[key] for key in group.keys]
-    return [(False, value) if isinstance(value, int | float) else (True, text(value)) for value in values]
+def order(group: Group) -> list[tuple[int, Any]]:
+    return [rank(group.config[key]) for key in group.keys]
 
 
 def compare(groups: list[Group], baseline: str | None = None) -> list[Group]:

@@ -53,6 +53,20 @@ def intervals(axes: Axes, x: Any, y: Any) -> Iterator[None]:
     axes.autoscale_view()
 
 
+def logarithmic_if_wide(axes: Axes, values: list[float]) -> bool:
+    """Make the x axis logarithmic if these ascending values span a factor of 50, and say whether it is."""
+    positive = [value for value in values if value > 0]
+    if not positive or values[0] < 0 or positive[-1] < 50 * positive[0]:
+        return False
+    if values[0] == 0:
+        axes.set_xscale("symlog", linthresh=positive[0])
+    else:
+        axes.set_xscale("log")
+    axes.xaxis.set_major_formatter("{x:g}")  # Matplotlib's own labels are formulas, which these figures do not parse
+    axes.xaxis.set_minor_locator(NullLocator())
+    return True
+
+
 def explain(axes: Axes, symbol: str) -> None:
     """Put one of the `SYMBOLS` into the legend."""
     axes.plot([], [], color="0.4", label=symbol, **SYMBOLS[symbol])
@@ -132,6 +146,10 @@ def curves(axes: Axes, groups: list[Group], looks: dict[str, Any], metric: str, 
     ]
     mark_lost_runs(axes, ends)
     axes.set(xlabel=title(by), ylabel=title(metric, groups))
+    if by == "bytes_up":  # compression can save a factor of 100
+        drawn = [x for line in axes.lines for x in np.asarray(line.get_xdata(), float) if np.isfinite(x)]
+        if logarithmic_if_wide(axes, sorted(drawn)):
+            return
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], integer=by == "round"))
     if axes.get_xlim()[1] >= 1e4:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
@@ -175,16 +193,10 @@ def swept(axes: Axes, sweep: Sweep, looks: dict[str, Any], metric: str, numbers:
         axes.axhline(level, color=look["color"], **SYMBOLS[NO_PRIVACY])
         explain(axes, NO_PRIVACY)
     values = sorted(set(filter(np.isfinite, sweep.places.values())))
-    positive = [value for value in values if value > 0]
-    wide = values[0] >= 0 and positive[-1] >= 50 * positive[0]
-    if wide and values[0] == 0:
-        axes.set_xscale("symlog", linthresh=positive[0])
-    elif wide:
-        axes.set_xscale("log")
+    wide = logarithmic_if_wide(axes, values)
     if (wide or len(values) <= 5) and not sweep.measured:
         ticks = values[:: -(-len(values) // 8)]
         axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks], rotation=45 * (len(ticks) > 5))
-        axes.xaxis.set_minor_locator(NullLocator())
     mark_lost_runs(axes, crosses)
     axes.set(xlabel=sweep.label, ylabel=title(metric, sweep.places))
 

@@ -138,7 +138,7 @@ class Layout:
         if (numbers["scored_on"] == HOLD_OUT).any():
             sentences.append("Hold-out: scored on samples that the clients set aside from their own data.")
         if personal:
-            sentences.append(f"Under {either(personal)}, each client's own model is scored.")
+            sentences.append(f"Under {either(personal, 'and')}, each client's own model is scored.")
         if tuned:
             sentences.append(f"Each method has its own {text(', '.join(tuned))} in each setting.")
         if "epsilon" in metrics:
@@ -161,7 +161,8 @@ class Layout:
             return Cell("not reached" if kind(metric) in TO_TARGET and not paired else "n/a")
         if metric == "epsilon":  # a mean, or a figure that is rounded down, would promise more than holds
             return Cell(f"{math.ceil(round(row.max * 100, 9)) / 100:.2f}" if np.isfinite(row.max) else "inf")
-        words = estimate(mean, half, metric, "+" * paired)
+        exact = unit(metric) == "MB" and half == 0  # most methods send the same on every seed
+        words = estimate(mean, np.nan if exact else half, metric, "+" * paired)
         if count < (seeds := row.counted + row.lost):
             words += f" ({count:.0f} of {seeds})"
         if paired:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from vmfl.output.results import HOLD_OUT, PLACES, VALIDATION
-from vmfl.reports.groups import Group, Tuning, text
+from vmfl.reports.groups import Group, Tuning, rank, text
 from vmfl.reports.runs import SavedRun
 from vmfl.reports.scores import Reading, read
 from vmfl.utils.errors import VmflError, unknown
@@ -46,9 +46,9 @@ def tune(groups: list[Group], keys: list[str], reading: Reading) -> list[Group]:
 
 
 def values_tried(family: list[Group], key: str) -> list[Any]:
-    """Each once: numbers ascending, then the rest."""
+    """Each once, in order."""
     values = {text(group.config[key]): group.config[key] for group in family if key in group.config}.values()
-    return sorted(values, key=lambda value: (0, value) if type(value) in (int, float) else (1, text(value)))
+    return sorted(values, key=rank)
 
 
 def best_of(family: list[Group], keys: list[str], reading: Reading) -> Group:

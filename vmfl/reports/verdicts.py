@@ -37,15 +37,16 @@ def verdicts(comparison: Comparison, metrics: list[str]) -> Iterator[str]:
 
 
 def verdict(comparison: Comparison, block: list[Group], metric: str) -> str:
+    subject = words_for(metric, block)
     merits = {}  # by seed, such that more is better
     for group in block:
         values = comparison.seeds[group].get(metric)
         if values is not None and np.isfinite(values).all() and not group.lost:
             merits[group] = sign(metric) * values
     if len(merits) < 2:
-        return ""
+        return f"No verdict on {subject}: too few methods have it for all their runs." if len(block) > 1 else ""
     best, second, *rest = sorted(merits, key=lambda group: -merits[group].mean())
-    subject, lead = words_for(metric, block), (merits[best].mean() - merits[second].mean()) * scale(metric)
+    lead = (merits[best].mean() - merits[second].mean()) * scale(metric)
     if np.isclose(merits[best].mean(), merits[second].mean(), rtol=1e-12, atol=0):
         words = f"{best.method} and {second.method} tie for the best {subject}."
     else:
