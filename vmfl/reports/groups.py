@@ -96,7 +96,7 @@ def planned_for_its_length(config: dict[str, Any]) -> bool:
     """Whether a run's early rounds depend on how many there are to be, so that it is not the start of a longer run."""
     return any(
         (key == "policy" and value == "proportional")  # it changes course for its last rounds
-        or (key.endswith("local.schedule") and value == "cosine")
+        or (key.endswith("local.schedule") and value == "cosine" and not config.get(f"{key}.rounds"))
         or (key == "privacy.epsilon" and value is not None)  # the noise is chosen for all the rounds
         for key, value in config.items()
     )

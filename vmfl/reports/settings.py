@@ -23,22 +23,22 @@ def completed(saved: Mapping[str, Any], model: type[BaseModel] = Config, prefix:
             if field.is_required():
                 continue
             default = field.get_default(call_default_factory=True)
-            if isinstance(default, BaseModel) and key not in CHOICES:
+            if isinstance(default, BaseModel) and name not in CHOICES:
                 settings[name] = {}  # a section, which is filled below
             else:
                 settings[name] = BEFORE_IT_EXISTED.get(key, plain(default))
         value = settings[name]
         if key == "tasks":
             settings[name] = {task: completed(own, Task, "tasks.*.") for task, own in value.items()}
-        elif isinstance(value, Mapping) and (section := _section_model(key, field.annotation, value)):
+        elif isinstance(value, Mapping) and (section := _section_model(name, field.annotation, value)):
             settings[name] = completed(value, section, f"{key}.")
     return settings
 
 
-def _section_model(key: str, annotation: Any, section: Mapping[str, Any]) -> type[BaseModel] | None:
+def _section_model(name: str, annotation: Any, section: Mapping[str, Any]) -> type[BaseModel] | None:
     """The class that lists a section's settings. The user's own choices and a task's overrides have none."""
-    if key in CHOICES:
-        *_, built_in = CHOICES[key]
+    if name in CHOICES:
+        *_, built_in = CHOICES[name]
         return built_in.get(section.get("name", ""))
     types = get_args(annotation) or [annotation]
     return next((one for one in types if isinstance(one, type) and issubclass(one, BaseModel)), None)
