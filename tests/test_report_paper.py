@@ -305,7 +305,9 @@ def test_accuracy_against_epsilon(tmp_path):
     main = report(tmp_path).layout[0]
     epsilons = {row[0]: row[main.header.index("epsilon")] for row in cells(main)}
     assert epsilons == {"privacy=none": "n/a", "privacy.noise=1": "8.01", "privacy.noise=2": "2.00"}
-    assert "at delta 1e-05" in main.caption
+    assert "at delta 1e-05" in main.caption and "imagined" not in main.caption
+    imagined = logged(make(tmp_path, privacy={"noise": 1, "noise_cohort": 1000}), {"epsilon": 1})
+    assert "imagined cohort" in report(imagined).layout[0].caption
 
 
 def test_accuracy_against_bytes(tmp_path):

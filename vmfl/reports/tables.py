@@ -145,6 +145,8 @@ class Layout:
             deltas = [group.config["privacy.delta"] for group in self.groups if group.config.get("privacy.delta")]
             at_delta = f", at delta {either(deltas)}" if deltas else ""
             sentences.append(f"Epsilon is the largest among the seeds, rounded up{at_delta}.")
+            if any(group.config.get("privacy.noise_cohort") for group in self.groups):
+                sentences.append("With privacy.noise_cohort it is that of an imagined cohort, not of the run itself.")
         if any(kind(metric) in ("sim_time", "time_to_target") for metric in metrics):
             sentences.append(units(self.groups))
         if any(unit(metric) == "MB" for metric in metrics):
