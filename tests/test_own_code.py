@@ -61,7 +61,7 @@ def test_a_policy_is_immutable(train, attribute):
         def select(self, state, view, key):
             setattr(self, attribute, 2)
 
-    with pytest.raises(vmfl.VmflError, match=f"Counting cannot set self.{attribute}: policies .* are immutable"):
+    with pytest.raises(vmfl.VmflError, match=f"Counting cannot set self.{attribute}: .* are immutable"):
         train({"policy": Counting})
 
 

@@ -10,7 +10,8 @@ from vmfl.config.conflicts import refuse_overruled
 from vmfl.config.hints import hint
 from vmfl.config.schema import CHOICES, PATH_KEYS, Config, validated
 from vmfl.config.yaml_text import parse
-from vmfl.data.sources import KNOWN
+from vmfl.data.given import spelled_out
+from vmfl.data.known import is_known
 from vmfl.utils.choices import OBJECT
 from vmfl.utils.errors import UnknownName, VmflError, unknown
 
@@ -58,6 +59,8 @@ def _read(source: Source, parents: tuple[Path, ...]) -> dict[str, Any]:
 
 def _anchored(key: str, value: Any, folder: Path) -> Any:
     """`value` with the paths in it made absolute."""
+    if key.rpartition(".")[2].lower() == "partition":
+        value = spelled_out(value)
     is_path = key.rpartition(".")[2].lower() in PATH_KEYS
     if isinstance(value, Mapping) and not (is_path and not any(isinstance(v, str) for v in value.values())):
         return {name: _anchored(str(name), item, folder) for name, item in value.items()}
@@ -67,7 +70,7 @@ def _anchored(key: str, value: Any, folder: Path) -> Any:
         return os.path.abspath(folder / Path(value).expanduser())
     if not isinstance(value, str) or value.startswith(OBJECT):
         return value
-    if is_path and value.lower() in KNOWN:
+    if is_path and is_known(value, folder):
         return value.lower()
     path = folder / os.path.expanduser(value)
     if re.search(r"\.py(:\w*)?$", value) or (is_path and (path.suffix or os.sep in value or path.exists())):
