@@ -221,6 +221,8 @@ def test_targets_by_task_with_bytes_and_units(tmp_path):
     assert cells(second)[0][2:] == ["2.0", "20.0", "2.000", "1.000"]
     assert first.header[4] == "uploaded to target (MB)" and "one FLOP" in first.caption
     assert rows(result, "u/bytes_up_to_target")["mean"].item() == 2e6
+    timed = report(make(tmp_path, speeds={"name": "fedscale", "path": "devices.csv"}), target=0.5)
+    assert "Simulated time is in seconds" in text_of(timed, "table.md")
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,9 @@ def about_task(groups: list[Group], task: str) -> Iterator[str]:
 
 
 def units(groups: list[Group]) -> str:
-    """What the simulated clock counts in, which depends on whether the tasks' costs were given or measured."""
+    """What the simulated clock counts in, which depends on the speeds and on whether the tasks' costs were given."""
+    if all(group.config["speeds"] == "fedscale" for group in groups):
+        return "Simulated time is in seconds."
     costs = [group.config.get(f"tasks.{task}.cost") for group in groups for task in group.runs[0].tasks]
     work = either("one sample of cost 1" if cost else "one FLOP of the model's forward pass" for cost in costs)
     return f"A unit of simulated time is what a client of speed 1 takes for {work}."

@@ -16,6 +16,7 @@ DATA_KEYS = [
     "test_data",
     "label_column",
     "client_column",
+    "per_client",
     "ignore_columns",
     "missing",
     "image_size",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from vmfl.config.schema import CLIENT_FIGURES
 from vmfl.output.results import HOLD_OUT, TEST, VALIDATION
 from vmfl.reports.groups import Group, text
 
@@ -14,9 +15,8 @@ TO_TARGET = {  # what it took to reach a target, and the column of metrics.csv t
     "bytes_down_to_target": "bytes_down",
 }
 _PREFIXES = {"test_": TEST, "val_": VALIDATION}  # of a score on other data than the run's usual scores
-_OF_CLIENTS = ("client_mean", "client_std", "client_worst")
-_PERCENT = ("accuracy", *_OF_CLIENTS, "coverage", "uniform_coverage")
-_MORE_IS_BETTER = ("accuracy", "client_mean", "client_worst", *FPC)
+_PERCENT = ("accuracy", *CLIENT_FIGURES, "coverage", "uniform_coverage")
+_MORE_IS_BETTER = ("accuracy", "auc", "f1", "client_mean", "client_worst", "client_pooled", *FPC)
 _LESS_IS_BETTER = ("loss", "client_std", *TO_TARGET)
 _TITLES = {
     "fpc_inter": "FPC inter",
@@ -33,6 +33,7 @@ _TITLES = {
     "bytes_down_to_target": "downloaded to target",
     "client_mean": "client mean",
     "client_std": "client spread",
+    "client_pooled": "pooled accuracy",
     "client_worst": "worst tenth",
 }
 
@@ -82,7 +83,7 @@ def data_of(metric: str, groups: Iterable[Group]) -> str:
         if name.startswith(prefix):
             return data
     kinds = {group.runs[0].data_of(task) for group in groups}
-    if name in _OF_CLIENTS:
+    if name in CLIENT_FIGURES:
         kinds = {HOLD_OUT if data == TEST else data for data in kinds}
     return " or ".join(sorted(kinds, reverse=True))
 
