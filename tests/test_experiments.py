@@ -29,15 +29,17 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
 
 
-def test_a_run_that_reaches_its_accuracy_equals_one_of_that_length(train):
-    settings = {"eval.every": 1, "eval.holdout": 0.2}
+@pytest.mark.parametrize("algorithm", ["fedavg", "finetune"])
+def test_a_run_that_reaches_its_accuracy_equals_one_of_that_length(train, algorithm):
+    settings = {"eval.every": 1, "eval.holdout": 0.2, "algorithm": algorithm}
     accuracies = train(settings).metrics["accuracy"]
     target = accuracies[:3].max()
     rounds = int(accuracies[:3].argmax()) + 1
     early, short = train(settings | {"stop.accuracy": float(target)}), train(settings | {"rounds": rounds})
     assert_same_run(early, short)
     assert early.status == "finished" and early.summary["ended_early"].startswith("accuracy reached")
-    assert early.final["a/test_accuracy"] == short.final["a/test_accuracy"]
+    assert early.final | {"seconds": 0} == short.final | {"seconds": 0} and early.clients.equals(short.clients)
+    torch.testing.assert_close(early.client_model("a", 0), short.client_model("a", 0), rtol=0, atol=0)
     assert len(vmfl.resume(early.folder, rounds=9, quiet=True).metrics) == rounds
 
 

@@ -77,6 +77,20 @@ def test_tuning_on_hold_outs_reports_the_test_split(small, tmp_path):
         report(sweep.folder, tune="local.lr", at=1)
 
 
+def test_personalised_and_global_methods_are_tuned_and_compared(small, blobs, tmp_path):
+    data = dict(np.load(blobs)) | {"client": np.arange(300) % 10, "client_test": np.arange(60) % 10}
+    data |= {"x_val": data["x_train"][:30], "y_val": data["y_train"][:30]}
+    small |= {"tasks": {"a": {"data": data, "model": "logreg"}}, "rounds": 2, "eval": {"holdout": 0.3}}
+    grid = {"algorithm": ["fedavg", "ditto"], "local.lr": [0.001, 0.3]}
+    runs = vmfl.sweep(small, grid=grid, out=tmp_path / "s", quiet=True).results.set_index(["algorithm", "local.lr"])
+    result = report(tmp_path / "s", tune="local.lr")
+    for method, column in {"fedavg": "val_accuracy", "ditto": "accuracy"}.items():
+        best = runs.loc[method, column].idxmax()
+        row = rows(result, "test_accuracy").loc[method]
+        assert (row["local.lr"], row["mean"]) == (best, pytest.approx(runs.loc[(method, best), "a/test_accuracy"]))
+    assert "best test accuracy" in result.verdicts[0]
+
+
 def test_tuning_passes_over_lost_runs_and_lucky_seeds(tmp_path):
     for rate, scores in {0: [0.6, 0.5], 1: [0.55, 0.45, 1.0], 2: [0.9]}.items():
         for seed, score in enumerate(scores):
@@ -101,8 +115,8 @@ def test_tuning_two_keys_of_a_regression_takes_the_least_loss(tmp_path):
     ("key", "summary", "message"),
     [
         ("local.lr", {}, "never chooses on test data.*eval.holdout"),
-        ("local.lr", {"scored_on": {"t": "clients' test data"}}, "only on the clients' own test data"),
-        ("local.lr", {"scored_on": {"t": "hold-outs"}, "personalised": {"t": True}}, "personalised.*x_val"),
+        ("local.lr", {"scored_on": {"t": "clients' test data"}, "personalised": {"t": True}}, "both eval.holdout"),
+        ("local.lr", {"scored_on": {"t": "hold-outs"}, "personalised": {"t": True}}, "personalised.*client_test"),
         ("local.lr", {"mode": "schedule"}, "without training"),
         ("lr", {}, "whole key, such as local.lr"),
         ("local.lrr", {}, "did you mean 'local.lr'"),
@@ -203,12 +217,18 @@ def test_a_method_without_rivals_that_count_gets_no_verdict(tmp_path):
 def test_the_page_says_what_was_run(tmp_path):
     for alpha, algorithm in itertools.product((1, 0.1), ("fedavg", "ditto")):
         run = make(tmp_path, partition=skewed(alpha), algorithm={"name": algorithm}, clients=20, participation=0.25)
-        amend(run, scored_on={"t": "clients' test data"}, personalised={"t": algorithm == "ditto"})
+        if algorithm == "ditto":
+            amend(run, scored_on={"t": "clients' test data"}, personalised={"t": True})
     result = report(tmp_path)
     facts = ["20, of which 5 a round", "dirichlet (alpha 0.1 or 1;", "data d; model mlp; scored on the clients"]
-    facts += ["own test data; with each client", "own model under ditto", "Fairness Proportional to Contribution"]
+    facts += [
+        "own test data or the test split; with each client",
+        "own model under ditto",
+        "Fairness Proportional to Contribution",
+    ]
     assert all(fact in text_of(result, "report.html") for fact in facts)
-    assert set(rows(result)["scored_on"]) == {"client test"}
+    assert rows(result)["scored_on"].to_dict() == {"ditto": "client test", "fedavg": "test"}
+    assert result.layout[0].header[1] == "test accuracy (%)" and len(set(result.table["setting"])) == 2
 
 
 def test_targets_by_task_with_bytes_and_units(tmp_path):
@@ -307,9 +327,9 @@ def test_accuracy_against_epsilon(tmp_path):
     main = report(tmp_path).layout[0]
     epsilons = {row[0]: row[main.header.index("epsilon")] for row in cells(main)}
     assert epsilons == {"privacy=none": "n/a", "privacy.noise=1": "8.01", "privacy.noise=2": "2.00"}
-    assert "at delta 1e-05" in main.caption and "imagined" not in main.caption
-    imagined = logged(make(tmp_path, privacy={"noise": 1, "noise_cohort": 1000}), {"epsilon": 1})
-    assert "imagined cohort" in report(imagined).layout[0].caption
+    assert "at delta 1e-05" in main.caption and "Imagined" not in main.caption
+    imagined = logged(make(tmp_path, privacy={"noise": 1, "noise_cohort": 1000}), {"imagined_epsilon": 1})
+    assert "Imagined: " in report(imagined).layout[0].caption
 
 
 def test_accuracy_against_bytes(tmp_path):

@@ -7,8 +7,8 @@ from dataclasses import replace
 from vmfl.output.recorder import Recorder
 from vmfl.output.results import Result
 from vmfl.simulation.engines import Engines
-from vmfl.simulation.evaluation import evaluate
 from vmfl.simulation.records import Played
+from vmfl.simulation.scores import evaluate
 
 _ROUNDING = 1e-12  # a score that is read back from metrics.csv may differ in its last digit
 
@@ -33,7 +33,7 @@ class EarlyStop:
         if not self._end_if_due():
             return played.row
         (last,) = evaluate([played], engines)
-        self._run.state = replace(self._run.state, final=last.row)
+        self._run.state = replace(last.state, final=last.row)
         return last.row
 
     def _follow(self, row: Mapping[str, float]) -> None:

@@ -88,7 +88,7 @@ def about_task(groups: list[Group], task: str) -> Iterator[str]:
     if trained := [group for group in groups if group.config["mode"] == "train"]:
         kinds = [TEST if group.shows_test else group.runs[0].data_of(task) for group in trained]
         yield f"scored on {either(PLACES.get(kind, kind) for kind in kinds)}"
-    if personal := [group.method for group in trained if (group.runs[0].summary.get("personalised") or {}).get(task)]:
+    if personal := [group.method for group in trained if group.runs[0].is_personalised(task)]:
         yield f"with each client's own model under {either(personal, 'and')}"
 
 

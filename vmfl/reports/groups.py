@@ -7,6 +7,7 @@ from typing import Any
 
 from vmfl.config.schema import SEEDED_HASH, flattened
 from vmfl.output.code_hashes import without_comments
+from vmfl.output.results import CLIENT_TEST, TEST
 from vmfl.reports import batchnorm
 from vmfl.reports.runs import SavedRun
 from vmfl.utils.choices import OBJECT
@@ -57,7 +58,8 @@ class Group:
 
     @property
     def scored_on(self) -> str:
-        return self.runs[0].scored_on
+        """The clients' test data is the test split, shared out. So personalised and global models can be compared."""
+        return self.runs[0].scored_on.replace(CLIENT_TEST, TEST)
 
     @property
     def tuned(self) -> list[str]:
@@ -153,7 +155,7 @@ def versions(runs: list[SavedRun], configs: list[dict[str, Any]]) -> list[dict[s
     def source(name: str, config: dict[str, Any]) -> str:
         task, part = name.split("/", 1) if "/" in name else ("", name)
         keys = {"data": DATA_KEYS, "server": ["server"], "weights": ["init"]}.get(part, [part, f"metrics.{part}"])
-        shared = "speeds.path" if name == "devices" else part
+        shared = {"devices": "speeds.path", "schedule": "local.schedule"}.get(part, part)
         return repr([name, config.get(shared), *(config.get(f"tasks.{task}.{key}") for key in keys)])
 
     code = {file: hashed for run in runs for file, hashed in run.summary.get("code", {}).items()}

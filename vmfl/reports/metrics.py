@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 
 from vmfl.config.schema import CLIENT_FIGURES
-from vmfl.output.results import HOLD_OUT, TEST, VALIDATION
+from vmfl.output.results import CLIENT_TEST, TEST, VALIDATION
 from vmfl.reports.groups import Group, text
 
 FPC = ["fpc_inter", "fpc_intra", "fpc_mean"]
-CUMULATIVE = [*FPC, "coverage", "sim_time", "seconds", "bytes_up", "bytes_down", "epsilon"]
+EPSILONS = ["epsilon", "imagined_epsilon"]
+CUMULATIVE = [*FPC, "coverage", "sim_time", "seconds", "bytes_up", "bytes_down", *EPSILONS]
 TO_TARGET = {  # what it took to reach a target, and the column of metrics.csv that it is read from
     "rounds_to_target": "round",
     "time_to_target": "sim_time",
@@ -25,6 +26,7 @@ _TITLES = {
     "uniform_fpc_mean": "uniform FPC mean",
     "uniform_coverage": "uniform coverage",
     "sim_time": "simulated time",
+    "imagined_epsilon": "imagined epsilon",
     "bytes_up": "uploaded",
     "bytes_down": "downloaded",
     "rounds_to_target": "rounds to target",
@@ -84,7 +86,9 @@ def data_of(metric: str, groups: Iterable[Group]) -> str:
             return data
     kinds = {group.runs[0].data_of(task) for group in groups}
     if name in CLIENT_FIGURES:
-        kinds = {HOLD_OUT if data == TEST else data for data in kinds}
+        kinds = {CLIENT_TEST if data == TEST else data for data in kinds}
+    if TEST in kinds:  # the clients' test data is the test split, shared out
+        kinds.discard(CLIENT_TEST)
     return " or ".join(sorted(kinds, reverse=True))
 
 

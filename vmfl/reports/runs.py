@@ -37,10 +37,9 @@ class SavedRun:
     def scored_on(self) -> str:
         return scored_on(self.config, self.summary)
 
-    @property
-    def personalised(self) -> bool:
-        """Whether any task was scored with each client's own model."""
-        return any((self.summary.get("personalised") or {}).values())
+    def is_personalised(self, task: str) -> bool:
+        """Whether the task was scored with each client's own model."""
+        return bool(self.summary.get("personalised", {}).get(task))
 
     def data_of(self, task: str) -> str:
         """The data that this task's scores come from."""

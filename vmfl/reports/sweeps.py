@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from vmfl.reports.groups import Group, text
-from vmfl.reports.metrics import scale, title
+from vmfl.reports.metrics import EPSILONS, scale, title
 from vmfl.reports.names import all_keys
 from vmfl.reports.panels import Sweep
 from vmfl.reports.scores import Comparison
@@ -51,12 +51,13 @@ def of_costs(comparison: Comparison) -> dict[str, Sweep]:
     groups, seeds = comparison.groups, comparison.seeds
     sweeps = {}
 
-    places = {group: seeds[group]["epsilon"].max() for group in groups if "epsilon" in seeds[group]}
-    if places:
-        places |= {group: np.inf for group in groups if not group.config.get("privacy") and len(seeds[group])}
-    if len(set(places.values())) > 1:
-        own = lines(places, ("privacy", "privacy.noise", "privacy.epsilon").__contains__, "privacy")
-        sweeps["epsilon"] = Sweep("epsilon (less is more private)", places, own, measured=True)
+    for metric in EPSILONS:
+        places = {group: seeds[group][metric].max() for group in groups if metric in seeds[group]}
+        if places:
+            places |= {group: np.inf for group in groups if not group.config.get("privacy") and len(seeds[group])}
+        if len(set(places.values())) > 1:
+            own = lines(places, ("privacy", "privacy.noise", "privacy.epsilon").__contains__, "privacy")
+            sweeps[title(metric)] = Sweep(f"{title(metric)} (less is more private)", places, own, measured=True)
 
     if comparison.bytes_differ(groups):
         places = {g: seeds[g]["bytes_up"].mean() * scale("bytes_up") for g in groups if "bytes_up" in seeds[g]}

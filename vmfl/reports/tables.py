@@ -9,7 +9,7 @@ import numpy as np
 from vmfl.output.results import HOLD_OUT, dropped_updates
 from vmfl.reports.description import either, units
 from vmfl.reports.groups import Group, by_setting, text
-from vmfl.reports.metrics import FPC, TO_TARGET, data_of, kind, scale, title, unit, words_for
+from vmfl.reports.metrics import EPSILONS, FPC, TO_TARGET, data_of, kind, scale, title, unit, words_for
 from vmfl.reports.scores import Comparison, count_dropped, count_untrained, tally
 from vmfl.reports.tuning import edge, values_tried
 
@@ -82,7 +82,7 @@ class Layout:
             about = "Mean ± Student-t 95% interval of the differences, paired by seed. Bold: the interval excludes 0."
             if any(group.lost for group in self.groups):
                 about += " A difference is never bold if either row has diverged or failed runs."
-            compared = [metric for metric in metrics if metric != "epsilon"]
+            compared = [metric for metric in metrics if metric not in EPSILONS]
             tables.append(self.by_row(f"Difference from {baseline.method} {self.when()}", about, compared, paired=True))
         return tables + [other for other in self.others() if len(other.header) > 2]
 
@@ -109,7 +109,7 @@ class Layout:
     def extras(self, fairness: list[str]) -> list[str]:
         """What the main table shows beside the scores, where it says something."""
         sent = any(map(self.comparison.bytes_differ, self.blocks.values()))
-        metrics = fairness * self.comparison.shows_fairness + ["epsilon"] + ["bytes_up"] * sent
+        metrics = fairness * self.comparison.shows_fairness + EPSILONS + ["bytes_up"] * sent
         return [metric for metric in metrics if metric in self.known]
 
     def when(self) -> str:
@@ -124,7 +124,9 @@ class Layout:
     def caption(self, metrics: list[str], seeds: str = "seeds") -> str:
         numbers = self.comparison.numbers[self.comparison.numbers["metric"].isin(metrics)]
         last, tuned = self.comparison.reading.last, dict.fromkeys(key for g in self.groups for key in g.tuned)
-        personal = [group.method for group in self.groups if any(run.personalised for run in group.runs)]
+        personal = [
+            group.method for group in self.groups if any(map(group.runs[0].is_personalised, group.runs[0].tasks))
+        ]
         sentences = [self.plus_minus(seeds)]
         if last > 1:
             final = ", but test scores are those of the last round" * any(group.shows_test for group in self.groups)
@@ -141,12 +143,12 @@ class Layout:
             sentences.append(f"Under {either(personal, 'and')}, each client's own model is scored.")
         if tuned:
             sentences.append(f"Each method has its own {text(', '.join(tuned))} in each setting.")
-        if "epsilon" in metrics:
+        if set(EPSILONS) & set(metrics):
             deltas = [group.config["privacy.delta"] for group in self.groups if group.config.get("privacy.delta")]
             at_delta = f", at delta {either(deltas)}" if deltas else ""
             sentences.append(f"Epsilon is the largest among the seeds, rounded up{at_delta}.")
-            if any(group.config.get("privacy.noise_cohort") for group in self.groups):
-                sentences.append("With privacy.noise_cohort it is that of an imagined cohort, not of the run itself.")
+        if "imagined_epsilon" in metrics:
+            sentences.append("Imagined: that of the cohort in privacy.noise_cohort, and not of the run itself.")
         if any(kind(metric) in ("sim_time", "time_to_target") for metric in metrics):
             sentences.append(units(self.groups))
         if any(unit(metric) == "MB" for metric in metrics):
@@ -161,7 +163,7 @@ class Layout:
         mean, half, count = (row.diff, row.diff_ci95, row.pairs) if paired else (row.mean, spread, row.n)
         if not count > 0:
             return Cell("not reached" if kind(metric) in TO_TARGET and not paired else "n/a")
-        if metric == "epsilon":  # a mean, or a figure that is rounded down, would promise more than holds
+        if metric in EPSILONS:  # a mean, or a figure that is rounded down, would promise more than holds
             return Cell(f"{math.ceil(round(row.max * 100, 9)) / 100:.2f}" if np.isfinite(row.max) else "inf")
         exact = unit(metric) == "MB" and half == 0  # most methods send the same on every seed
         words = estimate(mean, np.nan if exact else half, metric, "+" * paired)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from vmfl.output.results import HOLD_OUT, PLACES, VALIDATION
+from vmfl.output.results import HOLD_OUT, VALIDATION
 from vmfl.reports.groups import Group, Tuning, rank, text
 from vmfl.reports.runs import SavedRun
 from vmfl.reports.scores import Reading, read
@@ -31,11 +31,8 @@ def tune(groups: list[Group], keys: list[str], reading: Reading) -> list[Group]:
             raise VmflError(f"there is nothing to tune: no method was run with two values of {key} in one setting")
 
     chosen = [best_of(family, keys, reading) for family in families.values()]
-    # The test split scores the global model, which is not what a personalised method's clients use.
-    if not any(run.personalised for group in chosen for run in group.runs):
-        for group in chosen:
-            group.shows_test = HOLD_OUT in group.scored_on
     for group in chosen:
+        group.shows_test = HOLD_OUT in group.scored_on
         for run in group.counted(reading.at):
             if group.shows_test and reading.at and (reading.at != run.rounds or run.status != "finished"):
                 raise VmflError(
@@ -84,21 +81,21 @@ def validation_columns(run: SavedRun) -> tuple[list[str], str]:
     logged = run.metrics.dropna(axis=1, how="all").columns
     prefixes, kinds = [], set()
     for task in run.tasks:
+        has_both = run.data_of(task) == HOLD_OUT and f"{task}/test_loss" in run.summary.get("final", {})
+        if run.is_personalised(task) and not has_both:
+            raise VmflError(
+                f"--tune never chooses on test data, and {run.folder} has only one kind of data to score a personalised "
+                "method on. It needs both eval.holdout, to choose by, and clients' test data (client_test), to report"
+            )
         if f"{task}/val_loss" in logged:
             prefixes.append(f"{task}/val_")
             kinds.add(VALIDATION)
-        elif run.data_of(task) == HOLD_OUT and not run.personalised:
+        elif run.data_of(task) == HOLD_OUT:
             prefixes.append(f"{task}/")
             kinds.add(HOLD_OUT)
-        elif run.data_of(task) == HOLD_OUT:
-            raise VmflError(
-                f"--tune cannot choose on the hold-outs of {run.folder}, since they are what a personalised method is "
-                "tested on: give its data a validation split (x_val) or clients' test data (client_test)"
-            )
         else:
-            place = PLACES.get(run.data_of(task), "test data")
             raise VmflError(
-                f"--tune never chooses on test data, and {run.folder} has scored {task} only on {place}: "
+                f"--tune never chooses on test data, and {run.folder} has scored {task} only on the test split: "
                 "run it with --set eval.holdout=0.2, or give its data a validation split (x_val and y_val)"
             )
     accuracies = [f"{prefix}accuracy" for prefix in prefixes if f"{prefix}accuracy" in logged]
