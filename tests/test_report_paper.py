@@ -78,7 +78,7 @@ def test_tuning_on_hold_outs_reports_the_test_split(small, tmp_path):
 
 
 def test_personalised_and_global_methods_are_tuned_and_compared(small, blobs, tmp_path):
-    data = dict(np.load(blobs)) | {"client": np.arange(300) % 10, "client_test": np.arange(60) % 10}
+    data = dict(np.load(blobs)) | {"client_train": np.arange(300) % 10, "client_test": np.arange(60) % 10}
     data |= {"x_val": data["x_train"][:30], "y_val": data["y_train"][:30]}
     small |= {"tasks": {"a": {"data": data, "model": "logreg"}}, "rounds": 2, "eval": {"holdout": 0.3}}
     grid = {"algorithm": ["fedavg", "ditto"], "local.lr": [0.001, 0.3]}

@@ -129,7 +129,7 @@ class Result:
     def client_model(self, task: str, client: int) -> dict[str, Tensor]:
         """The state dict that this client is scored by: its own under a personalised algorithm, else the global one."""
         state = self.state_dict(task)
-        clients = yaml.load((self.folder / "config.yaml").read_bytes(), _FAST_YAML)["clients"]
+        clients = self.config["clients"]
         if not 0 <= client < clients:
             raise VmflError(f"there is no client {client}: they are numbered from 0 to {clients - 1}")
         if not self.summary.get("personalised", {}).get(task):

@@ -84,8 +84,8 @@ def validation_columns(run: SavedRun) -> tuple[list[str], str]:
         has_both = run.data_of(task) == HOLD_OUT and f"{task}/test_loss" in run.summary.get("final", {})
         if run.is_personalised(task) and not has_both:
             raise VmflError(
-                f"--tune never chooses on test data, and {run.folder} has only one kind of data to score a personalised "
-                "method on. It needs both eval.holdout, to choose by, and clients' test data (client_test), to report"
+                f"--tune never chooses on test data, and {run.folder} is personalised, with only one kind of data to "
+                "score on. It needs both eval.holdout, to choose by, and clients' test data (client_test), to report"
             )
         if f"{task}/val_loss" in logged:
             prefixes.append(f"{task}/val_")
