@@ -81,6 +81,7 @@ def test_personalised_and_global_methods_are_tuned_and_compared(small, blobs, tm
     data = dict(np.load(blobs)) | {"client_train": np.arange(300) % 10, "client_test": np.arange(60) % 10}
     data |= {"x_val": data["x_train"][:30], "y_val": data["y_train"][:30]}
     small |= {"tasks": {"a": {"data": data, "model": "logreg"}}, "rounds": 2, "eval": {"holdout": 0.3}}
+    small["partition"] = "natural"
     grid = {"algorithm": ["fedavg", "ditto"], "local.lr": [0.001, 0.3]}
     runs = vmfl.sweep(small, grid=grid, out=tmp_path / "s", quiet=True).results.set_index(["algorithm", "local.lr"])
     result = report(tmp_path / "s", tune="local.lr")

@@ -85,7 +85,7 @@ def validation_columns(run: SavedRun) -> tuple[list[str], str]:
         if run.is_personalised(task) and not has_both:
             raise VmflError(
                 f"--tune never chooses on test data, and {run.folder} is personalised, with only one kind of data to "
-                "score on. It needs both eval.holdout, to choose by, and clients' test data (client_test), to report"
+                "score on. It needs both eval.holdout, to choose by, and client_test with the partition natural, to report"
             )
         if f"{task}/val_loss" in logged:
             prefixes.append(f"{task}/val_")
