@@ -1,4 +1,4 @@
-"""Time vmfl and its peers on the same FedAvg workloads, each in a fresh process, and print a Markdown table.
+"""Time vmfl and its peers on the same workloads, each in a fresh process, and print a Markdown table.
 
 Exits with status 1 if a contender fails or its accuracy differs from the others'. A missed target does not.
 """
@@ -24,10 +24,10 @@ from . import ablation, models
 from .job import Job
 from .launch import OFFLINE, Failed, Run, launch, output_of, version
 from .report import PEERS, Entry, problems, table
-from .workloads import HEADLINE, TEST_SAMPLES, WORKLOADS, Workload, write_data
+from .workloads import HEADLINE, METHODS, TEST_SAMPLES, WORKLOADS, Workload, write_data
 
-CONTENDERS = ("vmfl", "plain", "pfl", "flower", "jax", "central")
-PEER_PACKAGES = {"pfl": ("pfl",), "flower": ("flwr", "ray"), "jax": ("jax",)}
+CONTENDERS = ("vmfl", "plain", "pfl", "flower", "loop", "byzfl", "jax", "central")
+PEER_PACKAGES = {"byzfl": ("byzfl",), "pfl": ("pfl",), "flower": ("flwr", "ray"), "jax": ("jax",)}
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -36,7 +36,8 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("--device", choices=("cpu", "cuda"), default="cpu")
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), metavar="NAME", help="of %(choices)s")
-    add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS[:4], metavar="NAME", help="of %(choices)s")
+    add("--methods", nargs="+", choices=METHODS, default=["fedavg"], metavar="NAME", help="of %(choices)s")
+    add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS[:-2], metavar="NAME", help="of %(choices)s")
     add("--processes", nargs="+", type=int, default=[1, CORES], metavar="N", help="tried for pfl; the best is shown")
     add("--repeats", type=int, default=1, help="of vmfl and the fastest peer, in turn; the table shows medians")
     add("--rounds", type=int, help="instead of each workload's own; the first and last are not timed")
@@ -49,6 +50,8 @@ def parse() -> argparse.Namespace:
     args = parser.parse_args()
     if args.rounds is not None and args.rounds < 3:
         parser.error("--rounds must be at least 3")
+    if args.methods != ["fedavg"] and {*args.workloads} - {"mlp", "lenet"}:
+        parser.error("--methods other than fedavg are written for --workloads mlp lenet")
     if min(args.repeats, *args.processes) < 1:
         parser.error("--repeats and --processes must be at least 1")
     if args.device == "cuda" and not torch.cuda.is_available():
@@ -74,11 +77,12 @@ def unwritten(contender: str, workload: Workload) -> str:
 
 
 def line_up(workload: Workload, args: argparse.Namespace, obstacles: dict[str, str]) -> list[Entry]:
-    counts = {"pfl": args.processes, "flower": [CORES]}
+    counts = {"pfl": args.processes, "loop": args.processes, "flower": [CORES]}
     precisions = {"vmfl": dict.fromkeys(("fp32", args.precision))}
     return [
         Entry(contender, processes, precision, absent=absent or unwritten(contender, workload))
         for contender, absent in obstacles.items()
+        if contender in ("vmfl", *METHODS[workload.method].peers)
         # A process with no client only waits, and hangs pfl.
         for processes in sorted({min(count, workload.per_round) for count in counts.get(contender, [1])})
         for precision in precisions.get(contender, ["fp32"])
@@ -127,7 +131,7 @@ def measure(workload: Workload, entries: list[Entry], args: argparse.Namespace) 
             else:
                 entry.runs.append(run)
                 progress = f"{run.outcome.rate:,.0f}/s, {run.wall_seconds:.1f} s, accuracy {run.outcome.accuracy:.3f}"
-            print(f"{workload.name}, {entry.label}: {progress}", file=sys.stderr)
+            print(f"{workload.title}, {entry.label}: {progress}", file=sys.stderr)
 
 
 def print_gains(workloads: list[Workload], args: argparse.Namespace) -> None:
@@ -165,6 +169,11 @@ def conditions(args: argparse.Namespace) -> dict[str, str]:
 def main() -> int:
     args = parse()
     workloads = [replace(WORKLOADS[name], rounds=args.rounds or WORKLOADS[name].rounds) for name in args.workloads]
+    workloads = [
+        one if method == "fedavg" else replace(one, method=method, cpu_target=2, cuda_target=10)
+        for one in workloads
+        for method in args.methods
+    ]
     if args.accelerations:
         print_gains(workloads, args)
         return 0

@@ -17,6 +17,7 @@ ROOT = Path(__file__).resolve().parents[2]
 MEMORY_INTERVAL = 0.2  # seconds; looking more often would take processor time from the contender
 
 # Ray calls cloud metadata addresses unasked, so Flower runs in a network namespace that has only loopback.
+BY_RANK = ("pfl", "loop")  # the contenders whose processes are started here
 OFFLINE = ["unshare", "-rn" if os.geteuid() else "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 NO_TELEMETRY = {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1", "RAY_USAGE_STATS_ENABLED": "0"}
 
@@ -57,7 +58,7 @@ def resident_bytes(processes: set[psutil.Process]) -> int:
 
 def environment(job: Job, rank: int) -> dict[str, str]:
     variables = os.environ | NO_TELEMETRY | {"FLWR_HOME": str(job.scratch), "OMP_NUM_THREADS": str(job.threads)}
-    if job.contender == "pfl":
+    if job.contender in BY_RANK:
         variables |= {"RANK": str(rank), "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     if job.contender == "jax":  # it would otherwise take most of the GPU's memory, and look for other devices
         variables |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "JAX_PLATFORMS": job.device}
@@ -74,7 +75,7 @@ def launch(job: Job, python: str) -> Run:
     with log.open("w") as file:
         ranks = [
             psutil.Popen(command, cwd=ROOT, env=environment(job, rank), stdout=file, stderr=file)
-            for rank in range(job.processes if job.contender == "pfl" else 1)
+            for rank in range(job.processes if job.contender in BY_RANK else 1)
         ]
     tree: set[psutil.Process] = set(ranks)
     looked = start

@@ -11,7 +11,7 @@ COLUMNS = (
     "Workload", "Contender", "Samples/s", "Spread", "Command s", "Peak MiB", "GPU MiB", "Accuracy",
     "Over fastest peer", "Target", "Over JAX", "Over central",
 )  # fmt: skip
-PEERS = ("plain", "pfl", "flower")  # the simulators in PyTorch, which the target refers to
+PEERS = ("plain", "pfl", "flower", "loop", "byzfl")  # the simulators in PyTorch, which the target refers to
 YARDSTICKS = {"jax": "Over JAX", "central": "Over central"}  # each has a column of its own
 
 
@@ -27,7 +27,7 @@ class Entry:
 
     @property
     def label(self) -> str:
-        if self.contender in ("pfl", "flower") and self.absent in ("", "failed"):
+        if self.contender in ("pfl", "flower", "loop") and self.absent in ("", "failed"):
             return f"{self.contender}, {self.processes} process{'es' * (self.processes > 1)}"
         return self.contender if self.precision == "fp32" else f"{self.contender} {self.precision}"
 
@@ -51,12 +51,12 @@ def tolerance(accuracy: float) -> float:
 
 
 def problems(workload: Workload, entries: list[Entry]) -> list[str]:
-    found = [f"{workload.name}: {entry.label} failed" for entry in entries if entry.absent == "failed"]
+    found = [f"{workload.title}: {entry.label} failed" for entry in entries if entry.absent == "failed"]
     if finished := [entry for entry in entries if not entry.absent and entry.contender != "central"]:
         reference = next((entry for entry in finished if entry.contender == "plain"), finished[-1])
         allowed = tolerance(reference.accuracy)
         found += [
-            f"{workload.name}: {entry.label} reached {entry.accuracy:.3f}, "
+            f"{workload.title}: {entry.label} reached {entry.accuracy:.3f}, "
             f"not within {allowed:.3f} of {reference.accuracy:.3f} ({reference.label})"
             for entry in finished
             if not abs(entry.accuracy - reference.accuracy) <= allowed
@@ -86,7 +86,7 @@ def rows(workload: Workload, entries: list[Entry], device: str) -> list[dict[str
     found = []
     for key in dict.fromkeys((entry.contender, entry.precision) for entry in entries):
         best = max((entry for entry in entries if (entry.contender, entry.precision) == key), key=lambda e: e.rate)
-        row = {"Workload": workload.name} | cells(best)
+        row = {"Workload": workload.title} | cells(best)
         if best.contender == "vmfl" and best.rate and fastest:
             row["Over fastest peer"] = f"{best.rate / fastest:.2f}x"
             if best.precision == "fp32":

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,6 +40,27 @@ class Workload:
     cpu_target: float = 2  # vmfl's samples a second over the fastest peer's
     cuda_target: float = 10
     samples: int | None = None  # of the training set; None for all
+    method: str = "fedavg"  # of METHODS
+
+    @property
+    def title(self) -> str:
+        return self.name if self.method == "fedavg" else f"{self.name}, {self.method}"
+
+
+class Method(NamedTuple):
+    settings: dict[str, Any]  # vmfl's
+    peers: tuple[str, ...]  # the contenders that run it
+
+
+CLIP, NOISE, FAULTY = 1.0, 0.1, 10
+METHODS = {
+    "fedavg": Method({}, ("plain", "pfl", "flower", "jax", "central")),
+    "scaffold": Method({"algorithm": "scaffold"}, ("loop",)),
+    "moon": Method({"algorithm": "moon"}, ("loop",)),
+    "ditto": Method({"algorithm": "ditto"}, ("loop",)),
+    "private": Method({"privacy": {"clip": CLIP, "noise": NOISE}}, ("pfl",)),
+    "trimmed-mean": Method({"aggregator": {"name": "trimmed-mean", "f": FAULTY}}, ("byzfl",)),
+}
 
 
 WORKLOADS = {
@@ -95,4 +117,7 @@ def write_data(workload: Workload, path: Path, synthetic: bool) -> None:
         x, y, x_test, y_test = arrays.x_train, arrays.y_train, arrays.x_test, arrays.y_test
     train, test = rng.permutation(total), rng.permutation(len(y_test))[:TEST_SAMPLES]
     owners = np.repeat(np.arange(workload.clients), client_sizes(workload, total, rng))
-    np.savez(path, x_train=x[train], y_train=y[train], x_test=x_test[test], y_test=y_test[test], client_train=owners)
+    owned = {"client_train": owners}
+    if workload.method == "ditto":  # which scores each client's own model
+        owned["client_test"] = np.arange(len(test)) % workload.clients
+    np.savez(path, x_train=x[train], y_train=y[train], x_test=x_test[test], y_test=y_test[test], **owned)

@@ -16,10 +16,12 @@ from pfl.data.dataset import Dataset
 from pfl.data.federated_dataset import FederatedDatasetBase
 from pfl.hyperparam import NNTrainHyperParams
 from pfl.metrics import Metrics
+from pfl.privacy import CentrallyAppliedPrivacyMechanism, GaussianMechanism
 from torch.nn.functional import cross_entropy
 
 from ..common import Simulation, averaged, gpu_bytes
 from ..job import Job, Outcome
+from ..workloads import CLIP, NOISE
 
 
 class Cohorts(FederatedDatasetBase):
@@ -75,9 +77,14 @@ def run(job: Job) -> Outcome | None:
     tensors = averaged(module)
     model = PyTorchModel(module, torch.optim.SGD, torch.optim.SGD(tensors.values(), lr=1.0))
     model.variable_map.update(tensors)  # pfl alone would not average BatchNorm's running statistics
+    private = CentrallyAppliedPrivacyMechanism(GaussianMechanism(CLIP, NOISE))
     Unevaluated().run(
         NNAlgorithmParams(workload.rounds, workload.rounds, workload.per_round, val_cohort_size=None),
-        SimulatedBackend(Cohorts(simulation, rank), None, postprocessors=[WeightByDatapoints()]),
+        SimulatedBackend(
+            Cohorts(simulation, rank),
+            None,
+            postprocessors=[private if workload.method == "private" else WeightByDatapoints()],
+        ),
         model,
         NNTrainHyperParams(
             local_num_epochs=workload.epochs, local_learning_rate=workload.lr, local_batch_size=workload.batch_size

@@ -5,7 +5,7 @@ import vmfl
 from .. import models
 from ..common import gpu_bytes
 from ..job import Job, Outcome
-from ..workloads import SOURCES
+from ..workloads import METHODS, SOURCES
 
 
 def run(job: Job) -> Outcome:
@@ -30,7 +30,7 @@ def run(job: Job) -> Outcome:
         "engine": {"without": list(job.without)},
         "tasks": {"task": task},
     }
-    result = vmfl.train(config, out=job.scratch / "run")
+    result = vmfl.train(config | METHODS[workload.method].settings, out=job.scratch / "run")
     metrics, audit = result.metrics, result.summary["audit"]["task"]
     if audit["fallbacks"]:
         raise SystemExit(f"the audit failed: {audit['fallbacks'][0]}")
