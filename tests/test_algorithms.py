@@ -215,6 +215,29 @@ def test_limits_that_are_another_algorithm(train, one, other):
     assert found.final["accuracy"] == approx(expected.final["accuracy"])
 
 
+@pytest.mark.accelerations
+@pytest.mark.parametrize("name", ["moon", "fednova", "fedper", "fedrep", "ditto"])
+@pytest.mark.parametrize("epochs", [1, 30])
+def test_wide_layers_keep_their_fast_forms(train, name, epochs, caplog):
+    """Few samples share a layer's weights, and many epochs go into its span."""
+    x = torch.randn(120, 300, generator=torch.Generator().manual_seed(0))
+    torch.manual_seed(0)
+    task = {"data": (x, x[:, :3].argmax(1)), "model": nn.Sequential(nn.Linear(300, 64), nn.Tanh(), nn.Linear(64, 3))}
+    config = {
+        "clients": 6,
+        "per_round": 4,
+        "rounds": 2,
+        "partition": "iid",
+        "eval": {"holdout": 0.2},
+        "tasks": {"t": task},
+    }
+    config |= {"algorithm": name, "device": "cpu", "local": {"batch_size": 5, "epochs": epochs}}
+    found = train(config=config)
+    assert_same_run(found, train({"engine.fast": False}, config), atol=1e-5)
+    assert "shared_weights" in found.summary["audit"]["t"]["accelerations"] or epochs > 1
+    assert not caplog.records
+
+
 def test_bytes_count_what_is_sent_and_take_time(train):
     shared, head = 4 * (24 + 12) + 4 * 12 + 8, 4 * 21  # with BatchNorm's statistics and counter
     params = 4 * (24 + 12) + head

@@ -32,6 +32,9 @@ class Around(Protocol):
     def after(self, chunk: Lanes, before: Any, trained: TrainedChunk, stacked: bool) -> TrainedChunk:
         """With the updates as the clients send them."""
 
+    def put_away(self, chunk: Lanes, kept: Any, results: LaneResults) -> Any:
+        """What is left of `TrainedChunk.kept` once all that need not wait for the cohort is stored or summed."""
+
 
 @dataclass(frozen=True)
 class Request:
@@ -80,11 +83,11 @@ class Attempt:
 
         def work() -> Folded:
             if request.around is None:
-                trained = train(self.starts, chunk, Own())
-            else:
-                own, before = request.around.before(self.starts, chunk, stacked)
-                trained = request.around.after(chunk, before, train(self.starts, chunk, own), stacked)
-            return fold(chunk, trained, request.norms, request.sample_losses)
+                return fold(chunk, train(self.starts, chunk, Own()), request.norms, request.sample_losses)
+            own, before = request.around.before(self.starts, chunk, stacked)
+            trained = request.around.after(chunk, before, train(self.starts, chunk, own), stacked)
+            folded = fold(chunk, trained, request.norms, request.sample_losses)
+            return folded._replace(kept=request.around.put_away(chunk, folded.kept, folded.lanes))
 
         self.work.append(WorkItem(work, partial(self._collect, index), cost, alone))
 

@@ -35,7 +35,7 @@ class Hooks:
 
     def leaves_alone(self, name: str) -> bool:
         """Whether this parameter starts as its group's, and only the optimiser then reads or moves it."""
-        return not (self.loss or self.nudge or self.needs_gradients or name in self.own_starts)
+        return not (self.nudge or self.needs_gradients or name in self.own_starts)
 
 
 class Own(NamedTuple):

@@ -25,7 +25,7 @@ from vmfl.simulation.records import Piece, Played, Returned, Totals, failing
 from vmfl.simulation.run import Run, State
 from vmfl.utils import keys
 from vmfl.utils.errors import VmflError
-from vmfl.utils.nested import stacked, tensors_like, unstacked, with_tensors
+from vmfl.utils.nested import stacked, tensors_in, tensors_like, unstacked, with_tensors
 
 PATIENCE = 3  # a task has diverged once every update is not finite in this many rounds in a row
 
@@ -99,7 +99,7 @@ def _together(group: Sequence[tuple[Returned, State, float]], task: int) -> tupl
 def _in_its_own_way(returned: Returned, state: State, task: int, counted: np.ndarray) -> State:
     if found := _aggregated(returned, state, task, counted):
         return _stepped(returned, state, task, counted, found)
-    returned.run.stores[task].staged = []  # the cohort was too small for the aggregator, so its clients' state stays
+    returned.run.stores[task].discard()  # the cohort was too small for the aggregator, so its clients' state stays
     return replace(state, skipped_steps=state.skipped_steps + 1)
 
 
@@ -231,20 +231,14 @@ def _stepped(returned: Returned, state: State, task: int, counted: np.ndarray, f
 def _messages(returned: Returned, task: int, counted: np.ndarray) -> tuple[Any, Any]:
     """Their means and their sums. With a robust aggregator, both come from each entry's median."""
     run, form = returned.run, returned.run.methods[task].reply.message or {}
-    pieces = [piece for piece in returned.pieces.get(task, ()) if "message" in piece.tensors]
-    if not pieces:
+    if not tensors_in(form):
         return form, form
     if run.rules[task].aggregator.keeps_rows:
-        members, tensors = _gathered(pieces, "message", counted)
+        members, tensors = _gathered(returned.pieces[task], "message", counted)
         means = [cohort_rows.median(one.reshape(len(one), -1)).view(one.shape[1:]) for one in tensors]
         return with_tensors(form, means), with_tensors(form, (len(members) * one for one in means))
-    totals: list[Any] = [0] * len(pieces[0].tensors["message"])
-    for members, entries in pieces:
-        weights = np.stack([returned.weight[members] / returned.weight[counted].sum(), counted[members]])
-        for number, one in enumerate(entries["message"]):
-            one = one if one.is_floating_point() else one.float()
-            totals[number] = totals[number] + torch.tensordot(upload(weights, run.device).to(one.dtype), one, 1)
-    return with_tensors(form, (one[0] for one in totals)), with_tensors(form, (one[1] for one in totals))
+    totals, weight = returned.messages[task], returned.weight[counted].sum()
+    return with_tensors(form, (one[0] / weight for one in totals)), with_tensors(form, (one[1] for one in totals))
 
 
 def _gathered(pieces: Sequence[Piece], entry: str, counted: np.ndarray) -> tuple[np.ndarray, list[Tensor]]:

@@ -15,7 +15,7 @@ from vmfl.data.feed import picker, upload
 from vmfl.engine.hooks import Own, over_lanes
 from vmfl.engine.lanes import Lanes
 from vmfl.engine.model import Tensors, unflatten
-from vmfl.engine.updates import Change, TrainedChunk, Updates, dense_changes
+from vmfl.engine.updates import Change, LaneResults, TrainedChunk, Updates, dense_changes
 from vmfl.simulation import clock
 from vmfl.simulation.client_store import gathered
 from vmfl.simulation.method import Method
@@ -23,7 +23,7 @@ from vmfl.simulation.run import Run
 from vmfl.utils import keys
 from vmfl.utils.nested import map_tensors, tensors_in, tensors_like, with_tensors
 
-STORED = ("state", "private", "own", "left out")  # the entries of `TrainedChunk.kept` that go into a `ClientStore`
+_STORED = ("state", "private", "own", "left out")  # the entries of `TrainedChunk.kept` that go into a `ClientStore`
 _FAULT_DRAWS, _COMPRESSION_DRAWS = 2**62, 2**62 + 1  # counters on a lane's key that no epoch reaches
 
 
@@ -45,6 +45,7 @@ class ClientRound:
     server: Sequence[Tensor]  # the algorithm's server state, [runs, ...]
     losses: Tensor | None = None  # [lanes]: see `Client.loss`
     carried: Mapping[str, Mapping[str, Tensor]] | None = None  # by model: what earlier phases left, [lanes, ...]
+    rows: np.ndarray | None = None  # [lanes]: reserved in their runs' stores
 
     @staticmethod
     def is_needed(method: Method, phase: int) -> bool:
@@ -81,7 +82,9 @@ class ClientRound:
 
         if self.phase != method.last:
             names = method.carried(self.phase + 1) if phase.model == "shared" else method.model.dtypes
-            return trained._replace(updates=Updates({}, (), chunk.group), kept={"trained": values(names)})
+            later = [one.model for one in method.phases[self.phase + 1 :]]
+            entry = "own" if phase.model == "own" and "own" not in later else "trained"
+            return trained._replace(updates=Updates({}, (), chunk.group), kept={entry: values(names)})
 
         kept: dict[str, Any] = {"private": values(method.private)} if method.private else {}
         for name in method.carried(self.phase):  # so that each change counts from the received model
@@ -92,10 +95,34 @@ class ClientRound:
             for entry, form, value in zip(("state", "message"), method.reply[1:], reply[1:], strict=True):
                 if tensors_in(form):
                     kept[entry] = tensors_like(form, value)
+            if "message" in kept:  # it is averaged, even if it is a count
+                kept["message"] = [one if one.is_floating_point() else one.float() for one in kept["message"]]
         changes = {name: change for name, change in changes.items() if name not in method.private}
         if method.needs_rows:
             changes |= self._sent(chunk, changes, kept)
         return trained._replace(updates=Updates(changes, method.shared_params, chunk.group), kept=kept or None)
+
+    def put_away(self, chunk: Lanes, kept: Any, results: LaneResults) -> Any:
+        """New state goes to the stores, and messages become each run's `sums` unless they are needed one by one."""
+        kept, device = dict(kept or {}), self.method.model.device
+        run_of_lane = self.run_of_group[chunk.group]
+        runs = np.unique(run_of_lane)
+        for entry in (entry for entry in _STORED if entry in kept):
+            assert self.rows is not None
+            tensors = tensors_in(kept.pop(entry))
+            for run in runs:
+                lanes = np.flatnonzero(run_of_lane == run)
+                own = tensors if len(runs) == 1 else [one.index_select(0, upload(lanes, device)) for one in tensors]
+                self.runs[run].stores[self.task].write(entry, self.rows[chunk.number][lanes], own)
+        if "message" in kept and any(not self.runs[run].rules[self.task].aggregator.keeps_rows for run in runs):
+            weights = torch.stack([results.weight, (results.weight > 0).double()])
+            mixing = upload(runs[:, None, None] == run_of_lane, device) * weights  # [runs, 2, lanes]
+            all_finite = device.type == "cpu" and bool(results.finite.all())  # asking a GPU would wait for it
+            tensors = [one if all_finite else one.nan_to_num(0, 0, 0) for one in kept["message"]]
+            kept["sums"] = runs, [torch.tensordot(mixing.to(one.dtype), one, 1) for one in tensors]
+            if not self.method.keeps_rows:
+                del kept["message"]
+        return kept or None
 
     def own_models(self, chunk: Lanes) -> dict[str, Tensor]:
         """Each lane's second model, if the algorithm has one. It begins as the run's first global model."""

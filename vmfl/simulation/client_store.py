@@ -1,5 +1,6 @@
 """What clients keep between rounds, for one task of one run. Only those that have trained take any memory."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,71 +10,92 @@ from torch import Tensor
 
 from vmfl.data.feed import upload
 
-Entries = Mapping[str, Sequence[Tensor]]  # by what they are, such as "private": tensors [clients, ...]
-
 
 class ClientStore:
-    """A round's changes are first staged, and take the place of the old rows only once the round has succeeded."""
+    """Tables with a row for each client. An *entry*, such as "private", is the tables for one purpose.
+
+    A round writes to spare rows, which take the place of the old ones only once the round has succeeded:
+    `reserve`, then `write` from any thread, then `stage` the clients whose updates count, then `commit`.
+    """
 
     def __init__(self, clients: int, expected: int, row_bytes: int, device: torch.device) -> None:
-        """`expected` is how many of the clients will train over the whole run, at most."""
-        self._clients, self._expected, self._row_bytes, self._device = clients, expected, row_bytes, device
+        """`expected` is about the most rows that the whole run will need."""
+        self._row_bytes, self._device, self._lock = row_bytes, device, threading.Lock()
         self._row = np.full(clients if row_bytes else 0, -1, np.int32)  # each client's, or -1
-        self._used = 0
+        self._owner = np.full(expected if row_bytes else 0, -1, np.int32)  # each row's, or -1
         self._tables: dict[str, list[Tensor]] = {}
-        self.staged: list[tuple[np.ndarray, Entries]] = []
+        self._staged: tuple[np.ndarray, np.ndarray] | None = None  # clients in rising order, and their new rows
 
-    def read(self, entry: str, clients: np.ndarray) -> list[tuple[np.ndarray, list[Tensor]]]:
-        """For those of `clients` that have the entry: their positions, and their tensors. Later pairs are newer."""
-        found = []
-        if entry in self._tables:
-            known = np.flatnonzero(self._row[clients] >= 0)
-            found.append((known, self._rows(self._tables[entry], self._row[clients[known]])))
-        for staged, entries in self.staged:
-            _, positions, rows = np.intersect1d(clients, staged, return_indices=True)
-            if len(rows):
-                order = positions.argsort()
-                found.append((positions[order], self._rows(entries[entry], rows[order])))
-        return [one for one in found if len(one[0])]
+    def reserve(self, count: int) -> np.ndarray:
+        """Spare rows for this round. Lower ones come first, since on the host a row takes memory once it is written."""
+        if (needed := count + np.count_nonzero(self._owner >= 0)) > len(self._owner):
+            self._owner = np.pad(self._owner, (0, int(needed) * 3 // 2 - len(self._owner)), constant_values=-1)
+            for entry, old in self._tables.items():
+                self._tables[entry] = self._new_tables(old)
+                for table, kept in zip(self._tables[entry], old, strict=True):
+                    table[: len(kept)] = kept
+        return np.flatnonzero(self._owner < 0)[:count]
+
+    def write(self, entry: str, rows: np.ndarray, tensors: Sequence[Tensor]) -> None:
+        with self._lock:
+            tables = self._tables[entry] = self._tables.get(entry) or self._new_tables(tensors)
+        index = upload(rows, tables[0].device)
+        for table, tensor in zip(tables, tensors, strict=True):
+            table.index_copy_(0, index, tensor.to(table.device, table.dtype))
+
+    def stage(self, clients: np.ndarray, rows: np.ndarray) -> None:
+        order = clients.argsort()
+        self._staged = (clients[order], rows[order]) if len(clients) else None
+
+    def discard(self) -> None:
+        self._staged = None
 
     def commit(self) -> None:
-        for clients, entries in self.staged:
-            new = clients[self._row[clients] < 0]
-            self._row[new] = self._used + np.arange(len(new))
-            self._used += len(new)
-            for entry, tensors in entries.items():
-                tables = self._with_room(entry, tensors)
-                rows = upload(self._row[clients].astype(np.int64), tables[0].device)
-                for table, tensor in zip(tables, tensors, strict=True):
-                    table.index_copy_(0, rows, tensor.to(table.device, table.dtype))
-        self.staged = []
+        if self._staged:
+            (clients, rows), self._staged = self._staged, None
+            old = self._row[clients]
+            self._owner[old[old >= 0]] = -1
+            self._row[clients], self._owner[rows] = rows, clients
+
+    def read(self, entry: str, clients: np.ndarray) -> list[tuple[np.ndarray, list[Tensor]]]:
+        """Nothing, or one pair: the positions of those `clients` that have a row, staged or not, and their tensors."""
+        rows = self._row[clients].astype(np.int64)
+        if self._staged:
+            staged, new_rows = self._staged
+            place = np.searchsorted(staged, clients).clip(max=len(staged) - 1)
+            rows = np.where(staged[place] == clients, new_rows[place], rows)
+        known = np.flatnonzero(rows >= 0)
+        if not len(known):
+            return []
+        index = upload(rows[known], self._tables[entry][0].device)
+        return [(known, [table.index_select(0, index).to(self._device) for table in self._tables[entry]])]
 
     def saved(self) -> dict[str, Any]:
-        """For a checkpoint: the clients in the order of their rows, and the rows in use."""
-        known = np.flatnonzero(self._row >= 0)
+        """For a checkpoint: the clients and their rows. It first closes the gaps, so that no copy is needed."""
+        self.discard()
+        count = np.count_nonzero(self._owner >= 0)
+        gaps, last = np.flatnonzero(self._owner[:count] < 0), count + np.flatnonzero(self._owner[count:] >= 0)
+        for entry in self._tables if len(gaps) else ():
+            self.write(entry, gaps, self.read(entry, self._owner[last])[0][1])
+        self.stage(self._owner[last], gaps)
+        self.commit()
         # Through DLPack, since saving a plain view would write the whole table behind it.
-        tables = {name: [torch.from_dlpack(one[: self._used]) for one in own] for name, own in self._tables.items()}
-        return {"clients": torch.from_numpy(known[self._row[known].argsort()]), "tables": tables}
+        tables = {name: [torch.from_dlpack(one[:count]) for one in own] for name, own in self._tables.items()}
+        return {"clients": torch.from_numpy(self._owner[:count].astype(np.int64)), "tables": tables}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
-        self.staged = [(saved["clients"].cpu().numpy(), saved["tables"])]
+        rows = self.reserve(len(saved["clients"]))
+        for entry, tensors in saved["tables"].items():
+            self.write(entry, rows, tensors)
+        self.stage(saved["clients"].numpy(), rows)
         self.commit()
 
-    def _rows(self, tensors: Sequence[Tensor], rows: np.ndarray) -> list[Tensor]:
-        index = upload(rows.astype(np.int64), tensors[0].device)
-        return [tensor.index_select(0, index).to(self._device) for tensor in tensors]
-
-    def _with_room(self, entry: str, like: Sequence[Tensor]) -> list[Tensor]:
-        """On the host, rows that were never written take no memory. A GPU keeps the tables only if they fit well."""
-        old = self._tables.get(entry)
-        if old is None or len(old[0]) < self._used:
-            rows, device = min(self._clients, max(self._expected, self._used * 3 // 2)), self._device
-            if device.type == "cuda" and rows * self._row_bytes > torch.cuda.mem_get_info(device)[0] / 4:
-                device = torch.device("cpu")
-            self._tables[entry] = [one.new_empty(rows, *one.shape[1:], device=device) for one in like]
-            for table, kept in zip(self._tables[entry], old or (), strict=False):
-                table[: len(kept)] = kept
-        return self._tables[entry]
+    def _new_tables(self, like: Sequence[Tensor]) -> list[Tensor]:
+        """A GPU keeps them only if they fit well."""
+        rows, device = len(self._owner), self._device
+        if device.type == "cuda" and rows * self._row_bytes > torch.cuda.mem_get_info(device)[0] / 4:
+            device = torch.device("cpu")
+        return [one.new_empty(rows, *one.shape[1:], device=device) for one in like]
 
 
 def gathered(found: Sequence[tuple[np.ndarray, list[Tensor]]], count: int, defaults: Any) -> list[Tensor]:
@@ -82,7 +104,7 @@ def gathered(found: Sequence[tuple[np.ndarray, list[Tensor]]], count: int, defau
         return found[0][1]
     if not found:
         return defaults()
-    if len(np.unique(np.concatenate([positions for positions, _ in found]))) < count:
+    if sum(len(positions) for positions, _ in found) < count:
         tensors = [one.expand(count, *one.shape[1:]).clone(memory_format=torch.contiguous_format) for one in defaults()]
     else:
         tensors = [one.new_empty(count, *one.shape[1:]) for one in found[0][1]]

@@ -69,6 +69,7 @@ class Returned(NamedTuple):
     sample_losses: Samples | None  # after training
     sums: Mapping[int, Weights]  # by task: each group's sum of weight x update
     pieces: Mapping[int, list[Piece]]  # by task
+    messages: Mapping[int, list[Tensor]]  # by task: each tensor's weighted and plain sum, [2, ...]
 
 
 class Played(NamedTuple):

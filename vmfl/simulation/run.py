@@ -97,7 +97,12 @@ class Run:
         ]
         self.privacy = PrivateSums(config, self.population) if config.privacy and training else None
         self.stores = [
-            ClientStore(config.clients, config.most_trained(), method.client_bytes if training else 0, self.device)
+            ClientStore(
+                config.clients,
+                config.most_trained() + config.arrivals(config.clients),
+                method.client_bytes if training else 0,
+                self.device,
+            )
             for method in self.methods
         ]
         self.tuned: dict[int, dict[str, Any]] = {}  # by task: the copies that the last round was scored by

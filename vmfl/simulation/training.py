@@ -16,13 +16,13 @@ from vmfl.engine.trainer import Trained, train
 from vmfl.engine.updates import LaneResults
 from vmfl.policies.protocol import Policy
 from vmfl.simulation import clock, sample_losses
-from vmfl.simulation.client_round import STORED, ClientRound
+from vmfl.simulation.client_round import ClientRound
 from vmfl.simulation.clock import Status
 from vmfl.simulation.engines import Engines, note_audit
 from vmfl.simulation.evaluation import mean_losses
 from vmfl.simulation.phases import in_phase, joined, lanes_of, stacked_states
 from vmfl.simulation.records import Assignment, Piece, Returned, given
-from vmfl.utils.nested import on_host, stacked, tensors_in
+from vmfl.utils.nested import on_host, stacked, tensors_in, unstacked
 from vmfl.utils.ragged import ranges, starts
 
 
@@ -41,6 +41,7 @@ class _PartResults(NamedTuple):
     sums: Weights
     sample_losses: Tensor | None
     pieces: list[Piece]
+    messages: list[Tensor]
 
 
 def train_lanes(assignments: Sequence[Assignment], engines: Engines) -> list[Returned]:
@@ -83,6 +84,12 @@ class _TaskStack:
             self._losses = torch.cat([mean_losses(part.assignment.run, task, part.lanes, engines) for part in parts])
         self._carried: dict[str, Mapping[str, Tensor]] = {}
         self._earlier: list[LaneResults] = []
+        self._first = starts(np.array([len(part.lanes) for part in parts]))  # each run's first lane
+        self._store_rows: Any = None
+        if self.method.client_bytes:
+            self._store_rows = np.concatenate(
+                [part.assignment.run.stores[task].reserve(len(part.lanes)) for part in parts]
+            )
 
     def request(self, phase: int) -> Request:
         method, runs, task = self.method, self.runs, self.task
@@ -93,7 +100,9 @@ class _TaskStack:
         run_of_group = np.repeat(np.arange(len(runs)), self._groups)
         if ClientRound.is_needed(method, phase):
             server = stacked_states([run.state for run in runs], task)
-            around = ClientRound(method, phase, task, runs, run_of_group, server, self._losses, dict(self._carried))
+            around = ClientRound(
+                method, phase, task, runs, run_of_group, server, self._losses, dict(self._carried), self._store_rows
+            )
         probes = {probe for part in self.parts for probe in part.assignment.selection.probes if phase == method.last}
         return Request(
             starts=self._starts,
@@ -109,8 +118,8 @@ class _TaskStack:
         self._trained = trained
         if phase < self.method.last:
             self._earlier.append(trained.lanes)
-            pieces = [(index, kept["trained"]) for index, kept in trained.kept]
-            self._carried[self.method.phases[phase].model] = joined(pieces, len(trained.lanes.loss))
+            if pieces := [(index, kept["trained"]) for index, kept in trained.kept]:
+                self._carried[self.method.phases[phase].model] = joined(pieces, len(trained.lanes.loss))
 
     def table(self) -> Tensor:
         """[the fields of `LaneResults`, lanes], over all phases."""
@@ -122,41 +131,48 @@ class _TaskStack:
     def results(self, table: np.ndarray) -> list[_PartResults]:
         """Run by run."""
         trained, parts = self._trained, self.parts
-        counts = np.array([len(part.lanes) for part in parts])
-        tables = np.split(table, np.cumsum(counts)[:-1], axis=1)
+        tables, lanes = np.split(table, self._first[1:], axis=1), LaneResults(*table)
+        self._stage(counted := np.asarray((lanes.finite > 0) & (lanes.samples > 0)))
         sums = map(Weights, trained.sums.params.split(self._groups), trained.sums.buffers.split(self._groups))
         losses: Sequence[Tensor | None] = [None] * len(parts)
         if trained.sample_losses is not None:
             losses = trained.sample_losses.split([len(part.lanes.samples) for part in parts])
         members = (part.members for part in parts)
-        pieces = self._pieces(LaneResults(*table), counts)
-        return [*map(_PartResults, members, (LaneResults(*own) for own in tables), sums, losses, pieces)]
+        kept = self._pieces(counted), self._messages()
+        return [*map(_PartResults, members, (LaneResults(*own) for own in tables), sums, losses, *kept)]
 
     def _finite_so_far(self) -> Tensor:
         return torch.stack([one.finite for one in self._earlier]).amin(0)
 
-    def _pieces(self, lanes: Any, counts: np.ndarray) -> list[list[Piece]]:
-        """For each run, what is kept of its lanes that count. It stages the clients' new state."""
-        kept = [*self._trained.kept]
-        if "own" in self._carried:
-            models = self._carried["own"]
-            kept = [(index, {**one, "own": _rows(models, index)}) for index, one in kept] or [
-                (np.arange(counts.sum()), {"own": models})
-            ]
-        part_of_lane, first = np.repeat(np.arange(len(counts)), counts), starts(counts)
-        counted, pieces = (lanes.finite > 0) & (lanes.samples > 0), [list[Piece]() for _ in counts]
-        for index, entries in kept:
-            for number in np.unique(part_of_lane[index]):
-                rows = np.flatnonzero((part_of_lane[index] == number) & counted[index])
-                if not len(rows):
-                    continue
-                part, whole = self.parts[number], len(rows) == len(index)
-                own = {name: tensors_in(one if whole else _rows(one, rows)) for name, one in entries.items()}
-                place = index[rows] - first[number]
-                pieces[number].append(Piece(part.members[place], own))
-                if stored := {name: own[name] for name in STORED if name in own}:
-                    part.assignment.run.stores[self.task].staged.append((part.lanes.client[place], stored))
+    def _stage(self, counted: np.ndarray) -> None:
+        """The new state of the lanes that count."""
+        for part, first in zip(self.parts, self._first, strict=True) if self._store_rows is not None else ():
+            own = np.flatnonzero(counted[first : first + len(part.lanes)])
+            part.assignment.run.stores[self.task].stage(part.lanes.client[own], self._store_rows[first + own])
+
+    def _pieces(self, counted: np.ndarray) -> list[list[Piece]]:
+        """For each run, what is kept of each of its lanes that count."""
+        pieces = [list[Piece]() for _ in self.parts]
+        for index, kept in self._trained.kept if self.method.keeps_rows else ():
+            part_of_lane = np.searchsorted(self._first, index, "right") - 1
+            for number in np.unique(part_of_lane[counted[index]]):
+                rows = np.flatnonzero((part_of_lane == number) & counted[index])
+                own = {
+                    name: one if len(rows) == len(index) else _rows(one, rows)
+                    for name, one in kept.items()
+                    if name != "sums"
+                }
+                pieces[number].append(Piece(self.parts[number].members[index[rows] - self._first[number]], own))
         return pieces
+
+    def _messages(self) -> list[list[Tensor]]:
+        """For each run, the sums over all chunks."""
+        sums = [kept["sums"] for _, kept in self._trained.kept if "sums" in kept]
+        totals = [one.new_zeros(len(self.parts), *one.shape[1:]) for one in (sums[0][1] if sums else ())]
+        for runs, tensors in sums:
+            for total, tensor in zip(totals, tensors, strict=True):
+                total.index_add_(0, upload(runs, total.device), tensor)
+        return unstacked(totals, len(self.parts))
 
 
 def _rows(tensors: Any, rows: np.ndarray) -> list[Tensor]:
@@ -204,7 +220,7 @@ def _returned(assignment: Assignment, results: dict[int, _PartResults]) -> Retur
     status, samples = timeline.status.copy(), clock.processed(timeline.steps, work.sizes, work.batch_size)
     weight, norm = np.zeros((2, len(status)))
     loss, square_loss = np.full((2, len(status)), np.nan)
-    for members, lanes, _, trained_losses, _ in results.values():
+    for members, lanes, _, trained_losses, *_ in results.values():
         samples[members], weight[members], norm[members] = lanes.samples, lanes.weight, lanes.norm
         loss[members], square_loss[members] = np.where(lanes.finite, lanes.loss, np.nan), lanes.square_loss
         status[members[lanes.finite == 0]] = Status.diverged
@@ -214,4 +230,6 @@ def _returned(assignment: Assignment, results: dict[int, _PartResults]) -> Retur
             losses = sample_losses.updated(losses, places, trained_losses)
     sums = {task: result.sums for task, result in results.items()}
     pieces = {task: result.pieces for task, result in results.items()}
-    return Returned(assignment.run, assignment, status, samples, weight, loss, square_loss, norm, losses, sums, pieces)
+    messages = {task: result.messages for task, result in results.items()}
+    figures = status, samples, weight, loss, square_loss, norm
+    return Returned(assignment.run, assignment, *figures, losses, sums, pieces, messages)

@@ -155,7 +155,7 @@ class Span(Acceleration):
         step, shapes = trainer.step, trainer.step.forward.model.params
         if not (isinstance(step, FusedStep) and step.found.first) or trainer.feed.augment or step.optimizer.adam:
             return None
-        if not step.hooks.leaves_alone(step.found.first):
+        if step.hooks.loss or not step.hooks.leaves_alone(step.found.first):  # a loss may read the samples
             return None
         name, seen = step.found.first, lanes.seen(trainer.extent.batch_size)
         if name in usually_shared(trainer, lanes):  # which is cheaper still, for the lanes that can
