@@ -32,10 +32,7 @@ def mlp(input_shape: Sequence[int], num_classes: int) -> Module:
 
 def lenet(input_shape: Sequence[int], num_classes: int) -> Module:
     """5x5 convolutions of 6 and 16 channels, then layers of 120 and 84."""
-    nn = torch.nn
-    first = nn.Conv2d(_image_shape(input_shape)[0], 6, 5), nn.ReLU(), nn.MaxPool2d(2)
-    second = nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2)
-    return _image_classifier([*first, *second], input_shape, [120, 84], num_classes)
+    return _image_classifier(_two_convolutions(input_shape, 6, 16), input_shape, [120, 84], num_classes)
 
 
 def cnn(input_shape: Sequence[int], num_classes: int) -> Module:
@@ -66,6 +63,16 @@ def femnist_cnn(input_shape: Sequence[int], num_classes: int) -> Module:
     first = nn.Conv2d(_image_shape(input_shape)[0], 32, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)
     second = nn.Conv2d(32, 64, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)
     return _image_classifier([*first, *second], input_shape, [2048], num_classes)
+
+
+def pfllib_cnn(input_shape: Sequence[int], num_classes: int) -> Module:
+    """5x5 convolutions of 32 and 64 channels, then a layer of 512 (PFLlib's model)."""
+    return _image_classifier(_two_convolutions(input_shape, 32, 64), input_shape, [512], num_classes)
+
+
+def byzfl_cnn(input_shape: Sequence[int], num_classes: int) -> Module:
+    """5x5 convolutions of 20 and 50 channels, then a layer of 500 (ByzFL's model for MNIST)."""
+    return _image_classifier(_two_convolutions(input_shape, 20, 50), input_shape, [500], num_classes)
 
 
 def char_lstm(num_classes: int, each_position: bool = False) -> Module:
@@ -100,6 +107,13 @@ def _image_shape(input_shape: Sequence[int]) -> tuple[int, ...]:
     return (1, *input_shape) if len(input_shape) == 2 else tuple(input_shape)
 
 
+def _two_convolutions(input_shape: Sequence[int], channels: int, then: int) -> list[Module]:
+    """Both are 5x5 without padding, and each is followed by a ReLU and by pooling."""
+    nn = torch.nn
+    first = nn.Conv2d(_image_shape(input_shape)[0], channels, 5), nn.ReLU(), nn.MaxPool2d(2)
+    return [*first, nn.Conv2d(channels, then, 5), nn.ReLU(), nn.MaxPool2d(2)]
+
+
 def _image_classifier(layers: list[Module], input_shape: Sequence[int], hidden: list[int], classes: int) -> Module:
     nn = torch.nn
     features, image_shape = nn.Sequential(*layers, nn.Flatten()), _image_shape(input_shape)
@@ -116,7 +130,7 @@ def _image_classifier(layers: list[Module], input_shape: Sequence[int], hidden: 
 
 MODELS: dict[str, Callable[..., Module]] = {
     factory.__name__.replace("_", "-"): factory
-    for factory in (logreg, mlp, lenet, cnn, fedavgm_cnn, femnist_cnn, char_lstm, resnet18)
+    for factory in (logreg, mlp, lenet, cnn, fedavgm_cnn, femnist_cnn, pfllib_cnn, byzfl_cnn, char_lstm, resnet18)
 }
 SEQUENCE_MODELS = ("char-lstm",)  # they take token ids
 

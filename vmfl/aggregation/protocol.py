@@ -20,7 +20,8 @@ class Aggregator(Choice):
 
     needs_f: ClassVar[bool] = False  # it cannot work without a number of faulty updates to assume
     f: int | None = Field(None, ge=0)  # None: a fifth of the cohort and at least 1, if the rule needs a number
-    mixing: bool = False  # first replace each update by the mean of its nearest ones
+    clip: float | None = Field(None, gt=0)  # first shorten each update that is longer than this
+    mixing: bool = False  # then replace each update by the mean of its nearest ones
 
     @property
     def keeps_rows(self) -> bool:
@@ -46,13 +47,13 @@ class Aggregator(Choice):
 
 
 class Mean(Aggregator):
-    """The weighted mean. Without `mixing`, it is summed a chunk of clients at a time."""
+    """The weighted mean. Without `clip` and `mixing`, it is summed a chunk of clients at a time."""
 
     name = "mean"
 
     @property
     def keeps_rows(self) -> bool:
-        return self.mixing
+        return self.mixing or self.clip is not None
 
     def aggregate(self, state: State, updates: Tensor, f: int) -> tuple[State, Tensor]:
         return state, updates.mean(0)

@@ -49,6 +49,11 @@ def distances_to(updates: Tensor, point: Tensor) -> Tensor:
     return torch.stack([(block - part).norm(dim=1) for block, part in blocks]).double().norm(dim=0)
 
 
+def clipped(updates: Tensor, longest: float) -> Tensor:
+    """Each row that is longer than `longest` is scaled down to that length."""
+    return updates * (longest / updates.norm(dim=1, keepdim=True)).clamp_max(1)
+
+
 def mixed_with_neighbours(updates: Tensor, f: int) -> Tensor:
     """Nearest-neighbour mixing (Allouah et al., 2023): each row becomes the mean of all but its `f` farthest."""
     nearest = square_distances(updates).argsort(dim=1, stable=True)[:, : len(updates) - f]

@@ -1,5 +1,6 @@
 """Client algorithms. `protocol.py` says what one is; each method has a file."""
 
+from vmfl.algorithms.client_momentum import ClientMomentum
 from vmfl.algorithms.ditto import Ditto
 from vmfl.algorithms.fedavg import FedAvg
 from vmfl.algorithms.fedbn import FedBn
@@ -17,5 +18,5 @@ from vmfl.algorithms.scaffold import Scaffold
 from vmfl.utils.choices import named
 
 ALGORITHMS = named(
-    FedAvg, FedProx, Scaffold, FedDyn, FedNova, FedSam, Moon, QFedAvg, LocalOnly, FineTune, FedPer, FedRep, FedBn, Ditto
+    FedAvg, FedProx, Scaffold, FedDyn, FedNova, FedSam, Moon, QFedAvg, LocalOnly, FineTune, FedPer, FedRep, FedBn, Ditto, ClientMomentum
 )

@@ -210,6 +210,28 @@ class Labels(Partition):
         return ClientIndex.of(owners, clients, random)
 
 
+class Similarity(Partition):
+    """A share of the data is dealt at random, and the rest in order of label (Karimireddy et al., 2020)."""
+
+    name = "similarity"
+    share: float = Field(0.1, ge=0, le=1)
+    parts: int | None = Field(None, ge=1)  # None: one for each client. With fewer, further clients repeat them in turn
+
+    def divide(self, labels: np.ndarray, owners: np.ndarray | None, clients: int, random: Random) -> ClientIndex:
+        parts = self.parts or clients
+        if parts > clients:
+            raise VmflError(f"partition similarity: parts is {parts:,}, but there are only {clients:,} clients")
+        self._require(1, labels, parts)
+        dealt, rest = np.split(random.permutation(len(labels)), [round(self.share * len(labels))])
+        dealt_sizes = _equal_parts(len(dealt), parts)
+        rest_sizes = _equal_parts(len(labels), parts) - dealt_sizes
+        owners = np.empty(len(labels), np.int64)
+        owners[dealt] = np.repeat(np.arange(parts), dealt_sizes)
+        owners[rest[np.argsort(labels[rest], kind="stable")]] = np.repeat(np.arange(parts), rest_sizes)
+        index, part = ClientIndex.of(owners, parts, random), np.arange(clients) % parts
+        return ClientIndex(index.samples[ranges(index.first[part], index.sizes[part])], index.sizes[part])
+
+
 class Natural(Partition):
     """The data's own clients: its users or files, `client_train` in an .npz, or a client column."""
 
@@ -243,7 +265,7 @@ class Replacement(Partition):
         return index
 
 
-PARTITIONS = named(Iid, Dirichlet, Lda, Shards, PowerLaw, Quantity, Labels, Natural, Replacement)
+PARTITIONS = named(Iid, Dirichlet, Lda, Shards, PowerLaw, Quantity, Labels, Similarity, Natural, Replacement)
 
 
 def _classes(labels: np.ndarray, random: Random) -> list[np.ndarray]:

@@ -120,6 +120,8 @@ def _robust(returned: Returned, state: State, task: int, members: np.ndarray, ro
     f = min(f, aggregator.assumed(len(members) + far))
     if len(members) + far < aggregator.fewest(f):
         return None
+    if aggregator.clip:
+        updates = cohort_rows.clipped(updates, aggregator.clip)
     if run.config.asynchrony:
         discount = returned.weight[members] * run.config.asynchrony.arrivals
         updates = updates * upload(discount, run.device).to(updates.dtype)[:, None]

@@ -23,7 +23,7 @@ def step_key(rules: TaskRules) -> tuple:
     algorithm, fault, local = rules.algorithm, rules.faulty, rules.local
     # A subclass may change anything, so it does not inherit what its parent leaves out.
     own = algorithm.step_key() if "step_key" in vars(type(algorithm)) else Algorithm.step_key(algorithm)
-    sent = fault.model_copy(update={"share": 0}) if fault and fault.changes == "update" else None
+    sent = fault.model_copy(update={"share": 0, "last": None}) if fault and fault.changes == "update" else None
     optimizer = local.optimizer, local.nesterov, local.weight_decay_on
     return own, rules.compression, sent, keeps_rows(rules), local.batch_size, optimizer
 

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from vmfl.utils import keys
 from vmfl.utils.choices import Choice, named
+from vmfl.utils.errors import VmflError
 from vmfl.utils.lazy import torch
 
 if TYPE_CHECKING:
@@ -19,9 +20,14 @@ class Fault(Choice):
     # It changes the `labels` that a client trains on, a client's `update`, or all faulty updates of a `cohort` at once.
     changes: ClassVar[Literal["labels", "update", "cohort"]]
     share: float = Field(0.2, ge=0, le=1)  # of all clients
+    last: int | None = Field(None, ge=0)  # instead of a random share: the last so many clients
 
     def chosen(self, clients: int, seed: int) -> np.ndarray:
         """[clients] bool. With the same seed, a larger share adds to the clients of a smaller one."""
+        if self.last is not None:
+            if self.last > clients:
+                raise VmflError(f"faulty.last is {self.last:,}, but there are only {clients:,} clients")
+            return np.arange(clients) >= clients - self.last
         order = keys.bits(keys.derive(seed, "faulty"), np.arange(clients)).argsort()
         return np.bincount(order[: int(self.share * clients + 0.5)], minlength=clients) > 0
 
