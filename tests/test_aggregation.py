@@ -25,6 +25,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
         ("multi-krum", 2.75),
         ("geometric-median", 3),
         ({"name": "centered-clipping", "radius": 2}, 1.4),
+        ({"name": "mean", "clip": 2}, (0 + 1 + 2 + 2 + 2) / 5),
         ({"name": "median", "mixing": True}, 2.75),
         ({"name": "mean", "mixing": True}, (4 * 2.75 + 27.75) / 5),
     ],
@@ -108,6 +109,12 @@ def test_label_flip_is_training_on_flipped_labels(train, device):
     data["y_train"] = torch.where(faulty, 2 - data["y_train"], data["y_train"])
     assert found.clients["faulty"].sum() == 2
     torch.testing.assert_close(found.state_dict("t"), train(config=config).state_dict("t"))
+
+
+def test_the_last_clients_can_be_the_faulty_ones(train):
+    assert weight(train(config=toy([1, 2, 4, 8], faulty={"name": "sign-flip", "last": 2}))) == (1 + 2 - 4 - 8) / 4
+    with pytest.raises(vmfl.VmflError, match="only 2 clients"):
+        train(config=toy([1, 2], faulty={"name": "sign-flip", "last": 3}))
 
 
 def test_faulty_clients_follow_the_seed_and_gaussian_noise_has_its_moments():

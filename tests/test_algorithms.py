@@ -49,6 +49,8 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
         (toy([0, 4], algorithm={"name": "feddyn", "alpha": 1}, local=HALF, rounds=2), 2),
         (toy([0], start=[1.0], algorithm={"name": "fedsam", "rho": 0.1}, local=HALF), 0.45),
         (toy([4], algorithm={"name": "fedprox", "mu": 1}, local=HALF | {"epochs": 2}), 2),
+        # The updates are 4 and 3, so the averages are 1 and 0.75 x 1 + 0.25 x 3.
+        (toy([4], algorithm={"name": "client-momentum", "beta": 0.75}, rounds=2), 1 + 1.5),
         # The losses are 2 and 8, so the step is (2 x 2 + 8 x 4) / ((4 + 2) + (16 + 8)).
         (toy([2, 4], algorithm="qfedavg"), 1.2),
     ],

@@ -48,7 +48,7 @@ def test_a_drawn_combination(train, small, tmp_path, number, device):
     try:
         alone = train(settings)
     except vmfl.VmflError as error:
-        assert ":" in str(error) or "so does" in str(error) or "sends no" in str(error) or "start from" in str(error)
+        assert any(words in str(error) for words in (":", "so does", "sends no", "start from", ", since"))
         assert not [*tmp_path.glob("run*/metrics.csv")]
         return
     assert alone.status == "finished" and not any(own["fallbacks"] for own in alone.summary["audit"].values())

@@ -1,7 +1,18 @@
 import numpy as np
 import pytest
 
-from vmfl.data.partitions import ClientIndex, Dirichlet, Iid, Labels, Lda, PowerLaw, Quantity, Replacement, Shards
+from vmfl.data.partitions import (
+    ClientIndex,
+    Dirichlet,
+    Iid,
+    Labels,
+    Lda,
+    PowerLaw,
+    Quantity,
+    Replacement,
+    Shards,
+    Similarity,
+)
 from vmfl.utils.errors import VmflError
 
 LABELS = np.arange(60_000) % 10
@@ -24,6 +35,7 @@ def top_share(index):
     [
         Iid(),
         Shards(),
+        Similarity(share=0.33),
         Quantity(min_size=40),
         Lda(alpha=1e-9),
         Lda(alpha=1),
@@ -98,3 +110,16 @@ def test_k_labels_that_the_data_cannot_give():
         divide(Labels(k=11), 5)
     with pytest.raises(VmflError, match="a class of 1 samples cannot feed its 2 clients"):
         divide(Labels(k=1), 4, np.array([0] * 20 + [1]))
+
+
+@pytest.mark.parametrize("share", [0, 0.5, 1])
+def test_similarity_mixes_sorted_and_random_samples(share):
+    assert top_share(divide(Similarity(share=share), 10)) == pytest.approx(1 - share + share / 10, abs=0.02)
+
+
+def test_clients_beyond_the_parts_repeat_them():
+    samples = divide(Similarity(share=0, parts=10), 14).samples.reshape(14, -1)
+    assert np.array_equal(np.sort(samples[:10], None), np.arange(len(LABELS)))
+    assert np.array_equal(samples[10:], samples[:4])
+    with pytest.raises(VmflError, match="parts is 10, but there are only 9 clients"):
+        divide(Similarity(parts=10), 9)

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from tools.reproduce.libraries import Read, byzfl_table, niid_table, pfllib_table
 from vmfl.reports.figures import STYLE, compose, styles
 from vmfl.reports.scores import interval, scale
 
@@ -22,8 +23,6 @@ TITLES = {
 }
 WIDENING = 1.84  # the paper's FPC intervals count each of five runs twice
 ROUNDING = 0.005  # and have two decimals
-
-Read = Callable[[str], pd.DataFrame]
 
 
 def estimate(values: pd.Series) -> pd.Series:
@@ -149,6 +148,9 @@ TABLES: dict[str, Callable[[Read], Iterator[list]]] = {
         names={"accuracy": SERVERS, "averaged_accuracy": {key: f"{name}, averaged" for key, name in SERVERS.items()}},
     ),
     "times": times_table,
+    "niid": niid_table,
+    "pfllib": pfllib_table,
+    "byzfl": byzfl_table,
 }
 
 

@@ -27,10 +27,11 @@ FAIRNESS = ("cifar10/client_mean", "gtsrb/client_mean", "accuracy", "fpc_inter",
 class Study:
     paper: str
     keys: tuple[str, ...]  # that tell its runs apart
-    readings: tuple[tuple[int, int], ...]  # a round, and how many rounds up to it are averaged
+    readings: tuple[tuple[int, int], ...] = ()  # a round, and how many rounds up to it are averaged
     metrics: tuple[str, ...] = ("accuracy", "seconds")
     precision: str = "fp32"
     figures: tuple[str, ...] = ()  # of `vmfl report`
+    best_of: str | None = None  # instead of readings: the metric whose best round is kept
 
 
 STUDIES = {
@@ -52,6 +53,10 @@ STUDIES = {
         precision="bf16",
         figures=("partitions",),
     ),
+    "niid-fashion": Study("niid", ("variant",), best_of="accuracy"),
+    "niid-cifar10": Study("niid", ("variant",), best_of="accuracy"),
+    "pfllib-fashion": Study("pfllib", ("variant",), best_of="fashion/client_pooled"),
+    "byzfl-mnist": Study("byzfl", ("partition.share", "faulty.last", "variant"), best_of="accuracy"),
 }
 
 
@@ -66,10 +71,11 @@ def run(preset: str, folder: Path) -> None:
 def keep(preset: str, folder: Path, results: Path) -> None:
     """Write a row for each run and reading, and copy the study's figures."""
     study = STUDIES[preset]
-    table = pd.DataFrame(row for one in find_runs([folder]) for row in _rows(study, one))
-    table.sort_values([*study.keys, "round", "last", "seed"]).to_csv(
-        results / f"{preset}.csv", index=False, float_format="%.5g"
-    )
+    rows, order = (_best_round, ["seed"]) if study.best_of else (_rows, ["round", "last", "seed"])
+    table = pd.DataFrame(row for one in find_runs([folder]) for row in rows(study, one))
+    if table.empty:
+        raise SystemExit(f"no run in {folder} has been evaluated")
+    table.sort_values([*study.keys, *order]).to_csv(results / f"{preset}.csv", index=False, float_format="%.5g")
     if study.figures:
         with tempfile.TemporaryDirectory() as drawn:
             report(folder, drawn)
@@ -77,10 +83,33 @@ def keep(preset: str, folder: Path, results: Path) -> None:
                 shutil.copy(Path(drawn, f"{figure}.png"), results / f"{preset}-{figure}.png")
 
 
+def _settings(run: SavedRun) -> dict[str, Any]:
+    return dict(flattened(run.config), variant=run.summary["variant"])
+
+
+def _best_round(study: Study, run: SavedRun) -> Iterator[dict[str, Any]]:
+    """One row. A run that was stopped early counts too, and `rounds` is the last round in which it was evaluated."""
+    scores = run.metrics.get(study.best_of, pd.Series()).dropna()
+    if scores.empty:
+        print(f"{run.folder} is left out: it is {run.status}, and was never evaluated")
+        return
+    config = _settings(run)
+    yield {key: config[key] for key in study.keys} | {
+        "seed": run.seed,
+        "status": run.status,
+        "device": run.summary["device"],
+        "precision": config["precision"],
+        "rounds": scores.index[-1],
+        "best_round": scores.idxmax(),
+        "best": scores.max(),
+        "last": scores.iloc[-1],
+    }
+
+
 def _rows(study: Study, run: SavedRun) -> Iterator[dict[str, Any]]:
     if reason := run.omission(None):
         raise SystemExit(f"{run.folder} does not count: {reason}")
-    config = dict(flattened(run.config), variant=run.summary["variant"])
+    config = _settings(run)
     for at, last in study.readings:
         figures = read(run, Reading(at, last, None))
         row = {key: config[key] for key in study.keys} | {"round": at, "last": last, "seed": run.seed}

@@ -18,5 +18,19 @@ from vmfl.algorithms.scaffold import Scaffold
 from vmfl.utils.choices import named
 
 ALGORITHMS = named(
-    FedAvg, FedProx, Scaffold, FedDyn, FedNova, FedSam, Moon, QFedAvg, LocalOnly, FineTune, FedPer, FedRep, FedBn, Ditto, ClientMomentum
+    FedAvg,
+    FedProx,
+    Scaffold,
+    FedDyn,
+    FedNova,
+    FedSam,
+    Moon,
+    QFedAvg,
+    LocalOnly,
+    FineTune,
+    FedPer,
+    FedRep,
+    FedBn,
+    Ditto,
+    ClientMomentum,
 )
