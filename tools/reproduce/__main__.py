@@ -20,9 +20,13 @@ def main() -> None:
         parser.error(f"unknown: {', '.join(sorted(unknown))}. Choose from {', '.join(sorted(known))}")
     for preset, study in studies.STUDIES.items():
         if {preset, study.paper} & set(options.names):
+            folder = options.out / preset
             if not options.as_is:
-                studies.run(preset, options.out / preset)
-            studies.keep(preset, options.out / preset, DOCS / "results")
+                studies.run(preset, folder)
+            if folder.exists():
+                studies.keep(preset, folder, DOCS / "results")
+            else:
+                print(f"{preset} is left as it was: there is no {folder}")
     page.rebuild(DOCS)
 
 

@@ -52,7 +52,9 @@ class ClientStore:
         """For a checkpoint: the clients in the order of their rows, and the rows in use."""
         known = np.flatnonzero(self._row >= 0)
         # Through DLPack, since saving a plain view would write the whole table behind it.
-        tables = {name: [torch.from_dlpack(one[: self._used]) for one in own] for name, own in self._tables.items()}
+        tables = {
+            name: [torch.from_dlpack(one[: self._used].cpu()) for one in own] for name, own in self._tables.items()
+        }
         return {"clients": torch.from_numpy(known[self._row[known].argsort()]), "tables": tables}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
