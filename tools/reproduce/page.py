@@ -12,7 +12,8 @@ from matplotlib.axes import Axes
 
 from tools.reproduce.libraries import Read, byzfl_table, niid_table, pfllib_table
 from vmfl.reports.figures import STYLE, compose, styles
-from vmfl.reports.scores import interval, scale
+from vmfl.reports.metrics import scale
+from vmfl.reports.scores import interval
 
 ALPHA = "partition.alpha"
 TITLES = {

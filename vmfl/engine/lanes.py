@@ -51,6 +51,10 @@ class Lanes:
         picked = {name: value[index] for name, value in arrays.items() if name != "samples"}
         return Lanes(**picked, samples=self.samples, hyper={name: v[index] for name, v in self.hyper.items()})
 
+    def at_work(self, steps: np.ndarray) -> np.ndarray:
+        """How many have not finished by each of these steps, if they are sorted by falling `steps`."""
+        return len(self) - np.searchsorted(self.steps[::-1], steps, side="right")
+
     def seen(self, batch_size: int) -> np.ndarray:
         """The samples that each goes through, with a short last batch counted as a full one."""
         return self.steps * np.minimum(self.sizes, batch_size)
@@ -59,8 +63,9 @@ class Lanes:
 def shuffles(lanes: Lanes, epochs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each lane's order in each of its epochs, end to end, and a key for each sample, which drives its augmentation."""
     lane, epoch = counting(epochs)
-    passes, item = counting(lanes.sizes[lane])
-    draws = keys.bits(keys.bits(lanes.key[lane], epoch)[passes], item)
+    sizes, pass_keys = lanes.sizes[lane], keys.bits(lanes.key[lane], epoch)
+    passes, item = counting(sizes)
+    draws = keys.bits(np.repeat(pass_keys, sizes), item)
     # One plain sort does every shuffle: by pass, then by the draw's top bits, with the item in the lowest bits.
     item_bits = int(lanes.sizes.max()).bit_length()
     if item_bits + len(lane).bit_length() <= 63 - _DRAW_BITS:
