@@ -80,7 +80,7 @@ class ClientStore:
         self.stage(self._owner[last], gaps)
         self.commit()
         # Through DLPack, since saving a plain view would write the whole table behind it.
-        tables = {name: [torch.from_dlpack(one[:count]) for one in own] for name, own in self._tables.items()}
+        tables = {name: [torch.from_dlpack(one[:count].cpu()) for one in own] for name, own in self._tables.items()}
         return {"clients": torch.from_numpy(self._owner[:count].astype(np.int64)), "tables": tables}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
