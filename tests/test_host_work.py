@@ -9,9 +9,8 @@ from tools.host_work import count_a_round
 
 @pytest.mark.parametrize(("policy", "most"), [("multifedavg", 600), ("oort", 2000), ("proportional", 2000)])
 def test_operations_and_blocking_reads_do_not_grow_with_the_runs(small, policy, most):
-    few, many = (
-        count_a_round(small | {"policy": policy, "server": "fedadam", "tasks.b.cost": 1}, runs) for runs in (4, 12)
-    )
+    small["tasks"]["b"]["cost"] = 1  # so that both tasks have lanes in every run
+    few, many = (count_a_round(small | {"policy": policy, "server": "fedadam"}, runs) for runs in (4, 12))
     assert few == many
     assert many.operations <= most and many.reads == 3
 

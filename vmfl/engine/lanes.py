@@ -1,13 +1,12 @@
 """Lanes: what each is to train on, the order in which it meets its samples, and how lanes are cut into chunks."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from vmfl.utils import keys
-from vmfl.utils.ragged import counting, starts
+from vmfl.utils.ragged import counting
 
 _DRAW_BITS = 32
 _STEP_OVERHEAD = 2  # a step costs about as much as this many lanes, however few it has
@@ -34,17 +33,6 @@ class Lanes:
 
     def __len__(self) -> int:
         return len(self.sizes)
-
-    @classmethod
-    def joined(cls, parts: Sequence["Lanes"], groups: Sequence[int]) -> "Lanes":
-        """One after another, where each part numbers its own `groups` from 0."""
-        lanes = [len(part) for part in parts]
-        names = [name for name, value in vars(parts[0]).items() if isinstance(value, np.ndarray)]
-        arrays = {name: np.concatenate([vars(part)[name] for part in parts]) for name in names}
-        arrays["number"] = np.arange(sum(lanes))
-        arrays["group"] += np.repeat(starts(np.array(groups)), lanes)
-        arrays["first"] += np.repeat(starts(np.array([len(part.samples) for part in parts])), lanes)
-        return cls(**arrays, hyper={name: np.concatenate([p.hyper[name] for p in parts]) for name in parts[0].hyper})
 
     def take(self, index: np.ndarray) -> "Lanes":
         arrays = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}

@@ -1,7 +1,6 @@
 """Measurements of the global models: their scores on some samples, and the probes that policies ask for."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,7 +9,6 @@ from torch import Tensor
 from vmfl.data.feed import upload
 from vmfl.data.partitions import ClientIndex
 from vmfl.engine.evaluator import Scored
-from vmfl.engine.lanes import Lanes
 from vmfl.policies.protocol import Probe
 from vmfl.simulation.batchnorm import published_weights
 from vmfl.simulation.engines import Engines
@@ -24,25 +22,20 @@ def probe(run: Run, probes: Collection[Probe], engines: Engines) -> State:
     state, indexes = run.state, list(enumerate(run.population.training))
     if "client_losses" in probes:
         columns = [client_means(losses_on(run, task, index.samples, engines), index) for task, index in indexes]
-        state = replace(state, losses=torch.stack(columns, 1))
+        state = state.but(losses=torch.stack(columns, 1))
     if "errors" in probes:
         errors = []
         for task, index in indexes:
             samples = index.samples[:: -(-len(index.samples) // ERROR_PROBE_SAMPLES)]
             (scores,) = sample_scores([(run, state)], task, "train", samples, engines)
             errors.append(1 - scores["accuracy"].double().mean())
-        state = replace(state, errors=torch.stack(errors))
+        state = state.but(errors=torch.stack(errors))
     return state
 
 
 def losses_on(run: Run, task: int, samples: np.ndarray, engines: Engines) -> Tensor:
     """The global model's loss on each of these training samples."""
     return sample_scores([(run, run.state)], task, "train", samples, engines)[0]["loss"]
-
-
-def mean_losses(run: Run, task: int, lanes: Lanes, engines: Engines) -> Tensor:
-    """[lanes]: the global model's, on each lane's samples."""
-    return client_means(losses_on(run, task, lanes.samples, engines), ClientIndex(lanes.samples, lanes.sizes))
 
 
 def sample_scores(

@@ -7,7 +7,6 @@ and those versions. A client whose update has arrived is idle again once the ser
 
 import heapq
 from collections import deque
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,7 +83,7 @@ def next_arrivals(run: Run, state: State, probes: Any) -> Assignment:
             {key: one for key, one in own.items() if (number, key) in in_use} for number, own in enumerate(models)
         ],
     }
-    return assignment._replace(selection=assignment.selection._replace(state=replace(state, flight=flight)))
+    return assignment._replace(selection=assignment.selection._replace(state=state.but(flight=flight)))
 
 
 class _IdleClients:

@@ -61,6 +61,8 @@ class Method:
         of_round = [kind for kind in kinds if kind != "copy"]
         if {*kinds} - {"shared", "own", "copy"} or of_round[-1:] != ["shared"] or kinds.count("copy") > 1:
             raise VmflError("an algorithm's round must end by training the shared model, and it may have one copy")
+        if any(phase.epochs is not None and phase.epochs < (phase.model != "copy") for phase in phases):
+            raise VmflError("a phase of an algorithm's round needs at least one epoch")
         if len({phase.name for phase in phases}) < len(phases):
             raise VmflError("an algorithm's phases need different names")
         return [one if one.only is None else one._replace(only=tensors_under(module, one.only)) for one in phases]

@@ -1,6 +1,5 @@
 """Each client's own model under a personalised algorithm, and its scores on that client's own data."""
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,14 +9,13 @@ from torch import Tensor
 from vmfl.data.feed import upload
 from vmfl.data.partitions import ClientIndex
 from vmfl.engine.attempt import Request
-from vmfl.engine.lanes import Lanes
 from vmfl.engine.model import Tensors, Weights
 from vmfl.engine.own_scorer import Models, rows_of
 from vmfl.engine.trainer import train
 from vmfl.simulation.client_round import ClientRound
 from vmfl.simulation.client_store import gathered
 from vmfl.simulation.engines import Engines, note_audit
-from vmfl.simulation.phases import in_phase, joined, lanes_of, stacked_states
+from vmfl.simulation.phases import Trainees, in_phase, joined, lanes_of, stacked_states
 from vmfl.simulation.run import Run, State
 from vmfl.utils import keys
 from vmfl.utils.ragged import ranges
@@ -83,12 +81,10 @@ def _tuned(run: Run, state: State, task: int, clients: np.ndarray, engines: Engi
     if not len(at_work):
         return tuned
     key, rounds = keys.derive(run.config.seed, "tuning", state.round), np.full(len(at_work), state.round)
-    lanes: Lanes = in_phase(lanes_of(run, task, clients[at_work], key, rounds), run, task, phase)
+    lanes = in_phase(lanes_of([Trainees(run, clients[at_work], key, rounds)], task), [run], [len(at_work)], task, phase)
     around = ClientRound(method, phase, task, [run], np.zeros(1, int), stacked_states([state], task))
     starts = Weights(*(part[None] for part in state.weights(task)))
-    request = Request(
-        starts, [run.modules[task]], replace(lanes, number=np.arange(len(lanes))), state.round, around=around
-    )
+    request = Request(starts, [run.modules[task]], lanes, state.round, around=around)
     trainer = engines.trainers[task][phase]
     (trained,) = train([(trainer, request)], engines.workers)
     note_audit(run, trainer.name, trained)

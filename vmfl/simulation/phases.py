@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -17,44 +18,73 @@ from vmfl.utils.ragged import ranges, starts
 ADAM_EPS = 1e-8
 
 
-def lanes_of(run: Run, task: int, clients: np.ndarray, key: int, rounds: np.ndarray) -> Lanes:
-    """For the run's whole local work, each at the learning rate of its entry in `rounds`."""
-    local, fault, index = run.rules[task].local, run.rules[task].faulty, run.population.training[task]
-    sizes, ones = index.sizes[clients], np.ones(len(clients))
-    hyper = {"momentum": local.momentum, "weight_decay": local.weight_decay, "prox_mu": local.prox_mu}
-    hyper |= {"eps": ADAM_EPS, "clip": local.clip or np.inf}
-    rates = {round: run.rate(task, round) for round in set(rounds.tolist())}
-    flipped = np.zeros(len(clients), np.int64)
-    if fault and fault.changes == "labels":
-        flipped += run.faulty[task][clients] * (len(run.tasks[task].arrays.classes or ()) - 1)
+class Trainees(NamedTuple):
+    """One run's clients that train a task. The arrays have an entry for each."""
+
+    run: Run
+    clients: np.ndarray
+    key: int
+    rounds: np.ndarray  # whose learning rate it has
+
+
+def lanes_of(parts: Sequence[Trainees], task: int) -> Lanes:
+    """For the runs' whole local work, run after run, with a group for each run."""
+    counts, name = [len(part.clients) for part in parts], parts[0].run.tasks[task].name
+    indexes, settings = (
+        [part.run.population.training[task] for part in parts],
+        [part.run.rules[task].local for part in parts],
+    )
+    clients, ones = np.concatenate([part.clients for part in parts]), np.ones(sum(counts))
+
+    def by_lane(by_run: Any) -> np.ndarray:
+        return np.repeat(np.array(by_run), counts, axis=0)
+
+    sizes = [index.sizes[part.clients] for part, index in zip(parts, indexes, strict=True)]
+    own = zip(parts, indexes, sizes, strict=True)
+    samples = np.concatenate([index.samples[ranges(index.first[part.clients], size)] for part, index, size in own])
+    work = by_lane([(one.batch_size, one.epochs, one.steps or 0) for one in settings]).T
+    hyper = by_lane([(one.momentum, one.weight_decay, one.prox_mu, one.clip or np.inf, ADAM_EPS) for one in settings])
     return Lanes(
         client=clients,
-        group=np.zeros_like(clients),
-        sizes=sizes,
-        first=starts(sizes),
-        samples=index.samples[ranges(index.first[clients], sizes)],
-        steps=clock.full_steps(sizes, run.batch_sizes[task], run.epochs[task], run.steps[task]),
-        key=keys.bits(keys.derive(key, run.tasks[task].name), clients),
+        group=by_lane(range(len(parts))),
+        sizes=(all_sizes := np.concatenate(sizes)),
+        first=starts(all_sizes),
+        samples=samples,
+        steps=clock.full_steps(all_sizes, *work),
+        key=keys.bits(by_lane([keys.derive(part.key, name) for part in parts]), clients),
         weight=ones,
         loss_power=0 * ones,
-        hyper={name: ones * value for name, value in hyper.items()}
-        | {"lr": np.array([*map(rates.get, rounds.tolist())])},
-        flipped=flipped,
+        hyper=dict(zip(("momentum", "weight_decay", "prox_mu", "clip", "eps"), hyper.T, strict=True))
+        | {"lr": np.concatenate([_rates(part, task) for part in parts])},
+        flipped=np.concatenate([_flipped(part, task) for part in parts]),
+        number=np.arange(len(clients)),
     )
 
 
-def in_phase(lanes: Lanes, run: Run, task: int, number: int) -> Lanes:
-    """With that phase's steps and pull. Each phase on one model has shuffles and dropout masks of its own."""
-    phases = run.methods[task].phases
-    phase = phases[number]
-    if phase.epochs is not None:
-        lanes = replace(lanes, steps=phase.epochs * -(-lanes.sizes // run.batch_sizes[task]))
-    if phase.pull or phase.model != "shared":
-        pull = phase.pull + lanes.hyper["prox_mu"] * (phase.model == "shared")
-        lanes = replace(lanes, hyper=lanes.hyper | {"prox_mu": pull})
-    if any(earlier.model == phase.model for earlier in phases[:number]):
-        lanes = replace(lanes, key=keys.bits(keys.derive("phase", number), lanes.key))
-    return lanes
+def _rates(part: Trainees, task: int) -> list[float]:
+    rounds = part.rounds.tolist()
+    rates = {round: part.run.rate(task, round) for round in set(rounds)}
+    return [rates[round] for round in rounds]
+
+
+def _flipped(part: Trainees, task: int) -> np.ndarray:
+    """See `Lanes.flipped`."""
+    run, fault = part.run, part.run.rules[task].faulty
+    if fault and fault.changes == "labels":
+        return run.faulty[task][part.clients] * (len(run.tasks[task].arrays.classes or ()) - 1)
+    return np.zeros(len(part.clients), np.int64)
+
+
+def in_phase(lanes: Lanes, runs: Sequence[Run], counts: Sequence[int], task: int, number: int) -> Lanes:
+    """The runs' `counts` lanes, with that phase's steps and pull. Each phase on one model has shuffles of its own."""
+    phases = runs[0].methods[task].phases
+    own, shared = [run.methods[task].phases[number] for run in runs], phases[number].model == "shared"
+    epochs = np.repeat([phase.epochs or 0 for phase in own], counts)
+    steps = np.where(epochs > 0, epochs * -(-lanes.sizes // runs[0].batch_sizes[task]), lanes.steps)
+    pull = np.repeat([phase.pull for phase in own], counts) + lanes.hyper["prox_mu"] * shared
+    again = any(earlier.model == phases[number].model for earlier in phases[:number])
+    key = keys.bits(keys.derive("phase", number), lanes.key) if again else lanes.key
+    return replace(lanes, steps=steps, hyper=lanes.hyper | {"prox_mu": pull}, key=key)
 
 
 def stacked_states(states: Sequence[State], task: int) -> list[Tensor]:

@@ -72,6 +72,14 @@ class Returned(NamedTuple):
     messages: Mapping[int, list[Tensor]]  # by task: each tensor's weighted and plain sum, [2, ...]
 
 
+class Aggregate(NamedTuple):
+    """What the server has made of one task's updates."""
+
+    update: Tensor  # [parameters]
+    buffers: Tensor  # the task's next
+    changed: Mapping[str, Any] = {}  # the task's entries in the state's lists, by their names
+
+
 class Played(NamedTuple):
     """A round's outcome. The run takes on `state` only when the whole round has succeeded."""
 

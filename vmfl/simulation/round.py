@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -70,4 +69,4 @@ def record(played: Played, began: float) -> Played:
         row["staleness"] = float(staleness[arrived].mean())
     row |= run.privacy.spent(state) if run.privacy else {}
     row |= figures | played.row
-    return played._replace(state=replace(state, seconds=seconds, final=row), row=row)
+    return played._replace(state=state.but(seconds=seconds, final=row), row=row)

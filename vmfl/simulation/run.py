@@ -1,7 +1,7 @@
 """One run: its configuration and clients, which never change, and its state, which each round replaces."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
@@ -60,6 +60,11 @@ class State:
     noise: float = 0.0
     flight: dict[str, Any] = field(default_factory=dict)  # with `asynchrony`: see `flight.py`
 
+    def but(self, **entries: Any) -> "State":
+        """As `dataclasses.replace`, in a tenth of its time: a round makes several new states for each run."""
+        vars(changed := object.__new__(State)).update(vars(self), **entries)
+        return changed
+
     def weights(self, task: int) -> Weights:
         return Weights(self.params[task], self.buffers[task])
 
@@ -113,7 +118,7 @@ class Run:
         self.state = self._first_state()
         own_models = [task for task, method in enumerate(self.methods) if training and method.has_own_model]
         self.first_weights = {task: self.state.weights(task) for task in own_models}
-        self.state = replace(self.state, policy=checks.state(self.policy.init(self.view()), "policy"))
+        self.state = self.state.but(policy=checks.state(self.policy.init(self.view()), "policy"))
 
     def key(self, purpose: str) -> int:
         """For the round after the state's."""
@@ -208,7 +213,7 @@ class Run:
             for server, stored, now in zip(saved["servers"], saved["params"], params, strict=True)
         ]
         entries: dict[str, Any] = {"bytes": None, **saved, "params": params, "servers": servers}
-        self.state = replace(self.state, **entries)
+        self.state = self.state.but(**entries)
         self.earlier_seconds = self.state.seconds
 
     def _view_before_round_1(self, clients: int) -> View:

@@ -1,7 +1,6 @@
 """The scores of a round: on the test split, on the validation split, and on each client's own held-out data."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -102,7 +101,7 @@ def _with_task(played: Sequence[Played], number: int, engines: Engines) -> list[
             row |= _spread(by_client, index)
             table = np.stack([by_client.get(name, np.full(len(run.sizes), np.nan)) for name in ("accuracy", "loss")])
             scored = one.state.client_scores | {number: torch.from_numpy(table)}
-            one = one._replace(state=replace(one.state, client_scores=scored))
+            one = one._replace(state=one.state.but(client_scores=scored))
         results.append(one._replace(row=one.row | {f"{task.name}/{name}": value for name, value in row.items()}))
     return results
 

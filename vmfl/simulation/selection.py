@@ -1,7 +1,6 @@
 """The policy's part in a round: who trains which task, how far each gets, and what the policy learns from that."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -139,8 +138,7 @@ def observe(together: Sequence[Played]) -> list[Played]:
 def _counted(played: Played, policy: Any, counts: Tensor, losses: Tensor) -> Played:
     run, returned, state = played.run, played.returned, played.state
     timeline, (down, up) = returned.assignment.timeline, run.transfers[returned.assignment.work.tasks].T
-    state = replace(
-        state,
+    state = state.but(
         policy=policy,
         counts=counts,
         losses=losses,

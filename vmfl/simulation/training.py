@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from vmfl.data.feed import upload
+from vmfl.data.partitions import ClientIndex
 from vmfl.engine.attempt import Request
 from vmfl.engine.lanes import Lanes
 from vmfl.engine.model import Weights
@@ -19,8 +20,8 @@ from vmfl.simulation import clock, sample_losses
 from vmfl.simulation.client_round import ClientRound
 from vmfl.simulation.clock import Status
 from vmfl.simulation.engines import Engines, note_audit
-from vmfl.simulation.evaluation import mean_losses
-from vmfl.simulation.phases import in_phase, joined, lanes_of, stacked_states
+from vmfl.simulation.evaluation import client_means, losses_on
+from vmfl.simulation.phases import Trainees, in_phase, joined, lanes_of, stacked_states
 from vmfl.simulation.records import Assignment, Piece, Returned, given
 from vmfl.utils.nested import on_host, stacked, tensors_in, unstacked
 from vmfl.utils.ragged import ranges, starts
@@ -32,7 +33,6 @@ class _Part(NamedTuple):
     run: int  # its position in the stack
     assignment: Assignment
     members: np.ndarray  # the lanes' positions in its cohort
-    lanes: Lanes
 
 
 class _PartResults(NamedTuple):
@@ -74,27 +74,28 @@ class _TaskStack:
         if all(one.params.dim() == 1 for one in sent):
             self._starts = stacked(sent)
         else:
-            self._starts = (
-                Weights(*(torch.cat(torch.atleast_2d([*same])) for same in zip(*sent, strict=True)))
-                if sent[1:]
-                else sent[0]
-            )
-        self._losses = None
+            self._starts = Weights(*(torch.cat(torch.atleast_2d([*same])) for same in zip(*sent, strict=True)))
+        self._counts = [len(part.members) for part in parts]
+        self._first = starts(np.array(self._counts))  # each run's first lane
+        self._lanes, self._losses = _lanes(parts, task, self._groups), None
+        self._samples = np.add.reduceat(self._lanes.sizes, self._first).tolist()  # of each run
         if self.method.algorithm.reads_loss:
-            self._losses = torch.cat([mean_losses(part.assignment.run, task, part.lanes, engines) for part in parts])
+            samples = np.split(self._lanes.samples, np.cumsum(self._samples)[:-1])
+            losses = torch.cat(
+                [losses_on(run, task, own, engines) for run, own in zip(self.runs, samples, strict=True)]
+            )
+            self._losses = client_means(losses, ClientIndex(self._lanes.samples, self._lanes.sizes))
         self._carried: dict[str, Mapping[str, Tensor]] = {}
         self._earlier: list[LaneResults] = []
-        self._first = starts(np.array([len(part.lanes) for part in parts]))  # each run's first lane
         self._store_rows: Any = None
         if self.method.client_bytes:
             self._store_rows = np.concatenate(
-                [part.assignment.run.stores[task].reserve(len(part.lanes)) for part in parts]
+                [part.assignment.run.stores[task].reserve(len(part.members)) for part in parts]
             )
 
     def request(self, phase: int) -> Request:
         method, runs, task = self.method, self.runs, self.task
-        own = [in_phase(part.lanes, run, task, phase) for part, run in zip(self.parts, runs, strict=True)]
-        lanes, around = Lanes.joined(own, self._groups), None
+        lanes, around = in_phase(self._lanes, runs, self._counts, task, phase), None
         if self._earlier:  # a client whose training has diverged sends nothing
             lanes = replace(lanes, weight=lanes.weight * self._finite_so_far().cpu().numpy())
         run_of_group = np.repeat(np.arange(len(runs)), self._groups)
@@ -136,7 +137,7 @@ class _TaskStack:
         sums = map(Weights, trained.sums.params.split(self._groups), trained.sums.buffers.split(self._groups))
         losses: Sequence[Tensor | None] = [None] * len(parts)
         if trained.sample_losses is not None:
-            losses = trained.sample_losses.split([len(part.lanes.samples) for part in parts])
+            losses = trained.sample_losses.split(self._samples)
         members = (part.members for part in parts)
         kept = self._pieces(counted), self._messages()
         return [*map(_PartResults, members, (LaneResults(*own) for own in tables), sums, losses, *kept)]
@@ -147,8 +148,8 @@ class _TaskStack:
     def _stage(self, counted: np.ndarray) -> None:
         """The new state of the lanes that count."""
         for part, first in zip(self.parts, self._first, strict=True) if self._store_rows is not None else ():
-            own = np.flatnonzero(counted[first : first + len(part.lanes)])
-            part.assignment.run.stores[self.task].stage(part.lanes.client[own], self._store_rows[first + own])
+            own = first + np.flatnonzero(counted[first : first + len(part.members)])
+            part.assignment.run.stores[self.task].stage(self._lanes.client[own], self._store_rows[own])
 
     def _pieces(self, counted: np.ndarray) -> list[list[Piece]]:
         """For each run, what is kept of each of its lanes that count."""
@@ -182,30 +183,52 @@ def _rows(tensors: Any, rows: np.ndarray) -> list[Tensor]:
 def _parts(assignments: Sequence[Assignment], task: int) -> list[_Part]:
     members = [np.flatnonzero((one.work.tasks == task) & (one.timeline.steps > 0)) for one in assignments]
     pairs = enumerate(zip(assignments, members, strict=True))
-    return [_Part(number, one, own, _lanes(one, task, own)) for number, (one, own) in pairs if len(own)]
+    return [_Part(number, one, own) for number, (one, own) in pairs if len(own)]
 
 
-def _lanes(assignment: Assignment, task: int, members: np.ndarray) -> Lanes:
-    run, work, plan = assignment.run, assignment.work, assignment.plan
-    sizes, ones = work.sizes, np.ones(len(work.sizes))
-    lanes = lanes_of(run, task, work.clients[members], run.key("lanes"), assignment.started[members])
-    weighting = run.config.tasks[run.tasks[task].name].weighting
-    weight = given(plan.weight, {"samples": sizes, "batches": -(-sizes // work.batch_size), "uniform": ones}[weighting])
-    if run.rules[task].algorithm.equal_weights() and not run.policy.overrides(Policy, "combine"):
-        weight = ones
+def _lanes(parts: Sequence[_Part], task: int, groups: Sequence[int]) -> Lanes:
+    """As the policies have planned them, and as far as the clock lets them get."""
+    trainees, columns, kept = [], [], []
+    for (_, one, members), first_group in zip(parts, starts(np.array(groups)).tolist(), strict=True):
+        run, work = one.run, one.work
+        trainees.append(Trainees(run, work.clients[members], run.key("lanes"), one.started[members]))
+        longest = run.state.clips[task] if run.privacy else np.inf
+        whole = np.empty((6, len(work.sizes)))
+        whole[:4] = one.group + first_group, work.sizes, one.timeline.steps, _weights(one, task)
+        whole[4], whole[5] = given(one.plan.loss_power, 0), longest
+        columns.append(whole[:, members])
+        kept.append(None if one.plan.keep is None else one.plan.keep[_places(one, members)])
+    lanes, table = lanes_of(trainees, task), np.concatenate(columns, 1)
+    (group, sizes, steps), (weight, loss_power, max_norm), samples = (
+        table[:3].astype(np.int64),
+        table[3:],
+        lanes.samples,
+    )
+    if any(marks is not None for marks in kept):
+        counts = np.add.reduceat(lanes.sizes, starts(np.array([len(part.members) for part in parts])))
+        samples = samples[
+            np.concatenate([given(marks, np.ones(count, bool)) for marks, count in zip(kept, counts, strict=True)])
+        ]
+    planned = {"group": group, "sizes": sizes, "first": starts(sizes), "samples": samples, "steps": steps}
+    return replace(lanes, **planned, weight=weight, loss_power=loss_power, max_norm=max_norm)
+
+
+def _weights(assignment: Assignment, task: int) -> np.ndarray:
+    """[cohort]: in the task's sum."""
+    run, work = assignment.run, assignment.work
     if run.config.asynchrony and assignment.staleness is not None:
-        weight = run.config.asynchrony.weights(assignment.staleness)
-    kept = slice(None) if assignment.plan.keep is None else assignment.plan.keep[_places(assignment, members)]
-    return replace(
-        lanes,
-        group=assignment.group[members],
-        sizes=sizes[members],
-        first=starts(sizes[members]),
-        samples=lanes.samples[kept],
-        steps=assignment.timeline.steps[members],
-        weight=(ones if run.privacy else weight)[members],
-        loss_power=given(plan.loss_power, 0 * ones)[members] * (not run.privacy),
-        max_norm=ones[members] * (run.state.clips[task] if run.privacy else np.inf),
+        return run.config.asynchrony.weights(assignment.staleness)
+    if run.privacy or (run.rules[task].algorithm.equal_weights() and not run.policy.overrides(Policy, "combine")):
+        return np.ones(len(work.sizes))
+    if assignment.plan.weight is not None:
+        return assignment.plan.weight
+    weighting = run.config.tasks[run.tasks[task].name].weighting
+    return (
+        work.sizes
+        if weighting == "samples"
+        else -(-work.sizes // work.batch_size)
+        if weighting == "batches"
+        else 0 * work.sizes + 1
     )
 
 
