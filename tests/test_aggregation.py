@@ -47,7 +47,15 @@ def test_more_robust_cases_by_hand(train):
 
 
 @pytest.mark.parametrize(
-    ("name", "expected"), [("median", 3), ("trimmed-mean", 11 / 3), ("krum", 1), ("multi-krum", 2.75)]
+    ("name", "expected"),
+    [
+        ("median", 3),
+        ("trimmed-mean", 11 / 3),
+        ("krum", 1),
+        ("multi-krum", 2.75),
+        ({"name": "mean", "clip": 4}, (0 + 1 + 3 + 4) / 4),  # a mean can only leave it out
+        ({"name": "mean", "mixing": True}, (3 * (0 + 1 + 3) + (1 + 3 + 7)) / 12),
+    ],
 )
 def test_an_update_that_is_not_finite_is_infinitely_far(train, name, expected):
     config = toy([0, 1, 3, 7, -3e38], aggregator=name)

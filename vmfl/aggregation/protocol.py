@@ -20,6 +20,7 @@ class Aggregator(Choice):
     """Pure functions over the cohort's updates, which are not weighted. Only `aggregate` is required."""
 
     needs_f: ClassVar[bool] = False  # it cannot work without a number of faulty updates to assume
+    stands_far: ClassVar[bool] = True  # it is given a row of FAR for an update that was not finite
     f: int | None = Field(None, ge=0)  # None: a fifth of the cohort and at least 1, if the rule needs a number
     clip: float | None = Field(None, gt=0)  # first shorten each update that is longer than this
     mixing: bool = False  # then replace each update by the mean of its nearest ones
@@ -51,6 +52,7 @@ class Mean(Aggregator):
     """The weighted mean. Without `clip` and `mixing`, it is summed a chunk of clients at a time."""
 
     name = "mean"
+    stands_far = False
 
     @property
     def keeps_rows(self) -> bool:

@@ -24,7 +24,7 @@ def robust(returned: Returned, state: State, task: int, members: np.ndarray, row
     aggregator, updates = run.rules[task].aggregator, rows.params
     lost = int(((assignment.work.tasks == task) & (returned.status == Status.diverged)).sum())
     f = aggregator.assumed(len(members) + lost)
-    far = min(lost, f, len(members) - 1)
+    far = min(lost, f, len(members) - 1) if aggregator.stands_far else 0
     f = min(f, aggregator.assumed(len(members) + far))
     if len(members) + far < aggregator.fewest(f):
         return None
