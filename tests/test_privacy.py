@@ -22,6 +22,10 @@ def test_the_accountants_values():
     assert noise_for(4.377, "public", 1, 1, 1e-5) == approx(1, abs=2e-3)
 
 
+def test_a_tiny_delta_gets_the_renyi_bound():
+    assert epsilon("poisson", 1, 0.3, 10, 1e-15) == epsilon("poisson", 1, 0.3, 10, 1e-15, tight=False)
+
+
 def test_clipping_by_hand(train):
     """Two of the four clients are too slow, and the sum is divided by four all the same."""
     config = toy([[3, 4], [0, 0.5], [9, 9], [9, 9]], sizes=[1, 2, 9, 9], privacy={"clip": 1, "noise": 0})

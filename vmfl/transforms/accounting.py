@@ -21,6 +21,7 @@ from vmfl.utils.errors import VmflError
 Sampling = Literal["poisson", "uniform", "public"]
 _ORDERS = [*range(2, 65), 80, 96, 128, 192, 256, 512]  # of the Renyi divergence
 _MOST_FOR_PRV = 100  # a larger epsilon protects nobody, and would take the numerical accountant long
+_LEAST_DELTA_FOR_PRV = 1e-10  # its rounding errors would show in a smaller one
 
 
 @lru_cache(maxsize=4096)
@@ -40,7 +41,7 @@ def epsilon(sampling: Sampling, noise: float, chance: float, rounds: int, delta:
         bound = min(
             unsampled, max(0, get_privacy_spent(orders=[*map(float, _ORDERS)], rdp=divergences, delta=delta)[0])
         )
-        if sampling == "poisson" and tight and 0 < bound < _MOST_FOR_PRV:
+        if sampling == "poisson" and tight and 0 < bound < _MOST_FOR_PRV and delta >= _LEAST_DELTA_FOR_PRV:
             (accountant := PRVAccountant()).history = [(noise, chance, rounds)]
             bound = min(bound, max(0, accountant.get_epsilon(delta, eps_error=max(bound / 400, 0.002))))
     return float(bound)
