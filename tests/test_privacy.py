@@ -6,6 +6,7 @@ from pytest import approx
 from torch import nn
 
 import vmfl
+from vmfl.policies import MultiFedAvg
 from vmfl.transforms.accounting import epsilon, noise_for
 from vmfl.transforms.privacy import Privacy
 
@@ -102,9 +103,20 @@ def test_nothing_leaves_a_client_unclipped(train):
     torch.testing.assert_close(found, dict(network().state_dict()), atol=1e-7, rtol=0)
 
 
+class Misspelt(MultiFedAvg):
+    sampling = "Uniform"
+
+
+class ReadsLosses(MultiFedAvg):
+    sampling = "public"
+    needs_training = True
+
+
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
+        ({"policy": Misspelt}, "one of poisson, uniform, public"),
+        ({"policy": ReadsLosses}, "may select by losses"),
         ({"policy": "oort"}, "may select by losses"),
         ({"policy": "proportional"}, "use the policy poisson"),
         ({"policy": "fairhetero"}, "no guarantee under fairhetero"),

@@ -1,7 +1,7 @@
 """Combinations of methods that make no sense, or for which a promised guarantee would not hold."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from vmfl.engine.model import layers_with_statistics
 from vmfl.policies.protocol import Policy
 from vmfl.simulation.method import Method
 from vmfl.simulation.task import SharedTask
+from vmfl.transforms.accounting import Sampling
 from vmfl.utils.errors import VmflError
 from vmfl.utils.memory import gibibytes
 from vmfl.utils.nested import tensors_in
@@ -60,7 +61,9 @@ def _of_run(config: Config, sizes: np.ndarray) -> Reasons:
             yield count > clients, f"asynchrony.{name} is {count:,}, but there are only {clients:,} clients"
     if privacy := config.privacy:
         advice = "use the policy poisson, multifedavg or round-robin"
-        blind = config.policy.declares("sampling") and not config.policy.probes(1)
+        sampling, kinds = config.policy.declares("sampling"), get_args(Sampling)
+        yield sampling and sampling not in kinds, f"the policy's sampling must be one of {', '.join(kinds)}"
+        blind = sampling and not (config.policy.needs_training or config.policy.probes(1))
         yield (
             not blind,
             f"privacy has no guarantee under {policy}, which may select by losses, sizes or labels: {advice}",
