@@ -71,6 +71,13 @@ def test_epsilon_follows_the_sampling_and_covers_all_tasks(train):
     assert column.is_monotonic_increasing and column[0] >= epsilon("poisson", 2, 0.4, 1, 1e-5)
 
 
+@pytest.mark.parametrize("stateful", [{"algorithm": "client-momentum"}, {"tasks.b.compression": "topk"}])
+def test_a_fixed_cohort_hides_nothing_if_clients_remember_their_rounds(train, stateful):
+    result = train({"privacy": {"clip": 1, "noise": 2}} | stateful)
+    visits = result.selections.groupby("client").size().max()
+    assert result.final["epsilon"] == epsilon("public", 2, 1, visits, 1e-5)
+
+
 def test_a_target_epsilon_is_met_and_a_longer_run_spends_more(train):
     result = train({"privacy": {"clip": 1, "epsilon": 3}, "policy": "poisson"})
     noise = result.summary["privacy"]["noise"]

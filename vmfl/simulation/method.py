@@ -93,6 +93,11 @@ class Method:
     def personalised(self) -> bool:
         return bool(self.private or self.has_own_model or self.tuning is not None)
 
+    @property
+    def stateful(self) -> bool:
+        """Whether a client's update can depend on what it kept from earlier rounds."""
+        return bool(self.private or tensors_in(self.client_state) or (self.compression and self.compression.feedback))
+
     @cached_property
     def shared_params(self) -> dict[str, torch.Size]:
         return {name: shape for name, shape in self.model.params.items() if name not in self.private}

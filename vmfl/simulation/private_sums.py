@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 class PrivateSums:
     """All tasks have the same noise, and a client trains at most one a round. So a round is one Gaussian mechanism."""
 
-    def __init__(self, config: Config, population: Population) -> None:
+    def __init__(self, config: Config, population: Population, stateful: bool) -> None:
+        """`stateful` says whether a client's update can depend on the earlier rounds that it trained in."""
         assert config.privacy and config.clients
         self.settings = settings = config.privacy
         self._rounds, self._every = config.rounds, config.eval.every
@@ -30,6 +31,8 @@ class PrivateSums:
         if sampling == "uniform":
             self._chance = min(1, cohort / population.sizes.any(1).sum())
             if population.availability(0, 0).clients is not None:  # a client might be among very few that are there
+                sampling = "public"
+            if stateful:  # the others' updates could show when they had the seats, and so when this client had none
                 sampling = "public"
         self.column, self._noise_cohort = "epsilon", self.divisor
         if settings.noise_cohort:  # an imagined deployment, sampled as Poisson

@@ -100,7 +100,9 @@ class Run:
         self.faulty = [
             rules.faulty.chosen(config.clients, config.seed) if rules.faulty else _NOBODY for rules in self.rules
         ]
-        self.privacy = PrivateSums(config, self.population) if config.privacy and training else None
+        self.privacy = None
+        if config.privacy and training:
+            self.privacy = PrivateSums(config, self.population, any(method.stateful for method in self.methods))
         self.stores = [
             ClientStore(
                 config.clients,
