@@ -110,6 +110,16 @@ def test_nothing_leaves_a_client_unclipped(train):
     torch.testing.assert_close(found, dict(network().state_dict()), atol=1e-7, rtol=0)
 
 
+class Centring(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 3)
+        self.centre = 0
+
+    def forward(self, x):
+        self.centre = 0.9 * self.centre + 0.1 * x.mean(0)
+        return super().forward(x - self.centre)
+
+
 class Misspelt(MultiFedAvg):
     sampling = "Uniform"
 
@@ -122,6 +132,7 @@ class ReadsLosses(MultiFedAvg):
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
+        ({"tasks.a.model": Centring}, "from client to client, and `model.centre` changes"),
         ({"policy": Misspelt}, "one of poisson, uniform, public"),
         ({"policy": ReadsLosses}, "may select by losses"),
         ({"policy": "oort"}, "may select by losses"),

@@ -47,6 +47,7 @@ class ModelProperties:
     output_shape: torch.Size | None  # in evaluation, for ROWS samples; None if it returns a tuple or a dict
     activation_bytes: int  # that the forward pass makes for each sample
     calls: list[TorchCall]  # the torch functions of a forward pass over ROWS samples
+    carried_state: str | None = None  # what it keeps from batch to batch outside its buffers, and so passes on
 
 
 def survey(model: Model, loss: Loss, feed: Feed, most_rows: int) -> ModelProperties:
@@ -108,6 +109,7 @@ def _survey(model: Model, trials: Trials, most_rows: int) -> ModelProperties:
         output_shape=evaluation.output_shape,
         activation_bytes=activation_bytes,
         calls=usual.calls,
+        carried_state=state.obstacle,
     )
 
 

@@ -14,6 +14,7 @@ from vmfl.engine.survey import ModelProperties
 from vmfl.engine.trainer import Execution, Trained, Trainer
 from vmfl.engine.workers import Workers, usable_cores
 from vmfl.simulation.peers import Constants
+from vmfl.simulation.refusals import refuse_model
 from vmfl.simulation.run import Run
 from vmfl.simulation.task import about
 
@@ -77,7 +78,8 @@ def running_engines(runs: Sequence[Run], plan: Mapping[str, Any]) -> Iterator[En
             for phase in range(len(runs[0].methods[number].phases)):
                 with about(task.name):
                     own.append(_trainer(runs, number, phase, plan.get("tasks", {}), own[0].properties if own else None))
-                held.callback(own[-1].release)
+                    held.callback(own[-1].release)
+                    refuse_model(any(run.privacy for run in runs), own[-1].properties)
         evaluators = [Evaluator(own[method.last]) for own, method in zip(trainers, runs[0].methods, strict=False)]
         yield Engines(workers, trainers, evaluators, [*map(OwnScorer, evaluators)], Constants(len(runs)))
 

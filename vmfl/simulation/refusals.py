@@ -10,6 +10,7 @@ from vmfl.aggregation.protocol import ROW_COPIES
 from vmfl.config.schema import Config
 from vmfl.data.sources import KNOWN
 from vmfl.engine.model import layers_with_statistics
+from vmfl.engine.survey import ModelProperties
 from vmfl.policies.protocol import Policy
 from vmfl.simulation.method import Method
 from vmfl.simulation.task import SharedTask
@@ -34,6 +35,15 @@ def refuse_task(config: Config, task: SharedTask, method: Method, training: bool
         _refuse(_of_algorithm(config, task, method))
         _refuse(_of_aggregation(config, task, method))
         _refuse(_of_privacy(config, task, method) if config.privacy else iter(()))
+
+
+def refuse_model(private: bool, properties: ModelProperties) -> None:
+    """For what shows only once the engine has tried the model."""
+    if private and properties.carried_state:
+        raise VmflError(
+            f"privacy has no guarantee if the model passes state from client to client, and {properties.carried_state}: "
+            "keep it in a buffer"
+        )
 
 
 def _refuse(reasons: Reasons) -> None:
