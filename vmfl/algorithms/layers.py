@@ -31,6 +31,7 @@ def last_linear(module: nn.Module, setting: str) -> str:
 
 def tensors_under(module: nn.Module, names: Collection[str]) -> list[str]:
     """The parameters and buffers that have these names, or lie within the layers that have them."""
+    names = [names] if isinstance(names, str) else names
     every = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
 
     def within(name: str) -> Iterable[int]:

@@ -109,9 +109,7 @@ def _stepped(returned: Returned, state: State, task: int, counted: np.ndarray, f
         cohort = run.privacy.divisor if run.privacy else int(counted.sum())
         clients = len(run.sizes) if run.privacy else run.clients_with_data[task]
         replies = Replies(Params(unflatten(update, shapes)), *_messages(returned, task, counted), cohort, clients)
-        server, named = run.rules[task].algorithm.combine(
-            with_tensors(method.server_state, state.algorithms[task]), replies
-        )
+        server, named = method.call("combine", with_tensors(method.server_state, state.algorithms[task]), replies)
         update = torch.cat([named[name].flatten() for name in shapes]).to(params.dtype)
         changed["algorithms"] = tensors_like(method.server_state, server)
     if returned.assignment.plan.scale is not None:

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vmfl.algorithms.params import Params
-from vmfl.algorithms.protocol import Client, Reply, Trained
+from vmfl.algorithms.protocol import Client, Reply
 from vmfl.data.feed import picker, upload
 from vmfl.engine.hooks import Own, over_lanes
 from vmfl.engine.lanes import Lanes
@@ -53,7 +52,7 @@ class ClientRound:
         return bool(changes_start or method.sees_client or method.needs_rows)
 
     def before(self, starts: Tensors, chunk: Lanes, stacked: bool) -> tuple[Own, _Before]:
-        method, algorithm, phase = self.method, self.method.algorithm, self.method.phases[self.phase]
+        method, phase = self.method, self.method.phases[self.phase]
         pick, carried = picker(chunk.group, method.model.device), self._carried(chunk)
         everything = method.sees_client or phase.model != "shared"
         names = method.model.dtypes if everything or self.phase != method.last else [*method.private, *carried]
@@ -68,8 +67,8 @@ class ClientRound:
         if method.sees_client:
             client = self._client(received, chunk, stacked)
             each = partial(over_lanes, arguments=(client,), lanes=len(chunk), stacked=stacked)
-            anchor = dict(each(algorithm.anchor)) if method.has("anchor") else anchor
-            notes = each(algorithm.start) if method.has("start") else notes
+            anchor = dict(each(method.algorithm.anchor)) if method.has("anchor") else anchor
+            notes = each(partial(method.call, "start")) if method.has("start") else notes
         own = Own(weights, anchor, notes)
         return own, _Before(received, own, client)
 
@@ -89,14 +88,17 @@ class ClientRound:
         kept: dict[str, Any] = {"private": values(method.private)} if method.private else {}
         for name in method.carried(self.phase):  # so that each change counts from the received model
             changes[name].dense().add_(before.own.weights[name] - before.received[name])
+        state = before.client.state if before.client else None
         if method.has("finish"):
             reply = self._reply(chunk, before, trained, stacked)
             changes |= dense_changes({name: _compact(one) for name, one in reply.update.items()}, method.model.params)
-            for entry, form, value in zip(("state", "message"), method.reply[1:], reply[1:], strict=True):
-                if tensors_in(form):
-                    kept[entry] = tensors_like(form, value)
-            if "message" in kept:  # it is averaged, even if it is a count
-                kept["message"] = [one if one.is_floating_point() else one.float() for one in kept["message"]]
+            if tensors_in(reply.message):  # it is averaged, even if it is a count
+                message = tensors_like(method.reply.message, reply.message)
+                kept["message"] = [one if one.is_floating_point() else one.float() for one in message]
+            state = state if reply.state is None else reply.state
+        if tensors_in(state):
+            as_first = map_tensors(lambda first, one: one.to(first.dtype), method.client_state, state)
+            kept["state"] = [one.expand(len(chunk), *one.shape[1:]) for one in tensors_in(as_first)]
         changes = {name: change for name, change in changes.items() if name not in method.private}
         if method.needs_rows:
             changes |= self._sent(chunk, changes, kept)
@@ -159,7 +161,8 @@ class ClientRound:
         model, rows = method.as_model(received), max(map(len, received.values()))
 
         def of_newcomers() -> list[Tensor]:
-            return tensors_like(form, over_lanes(method.algorithm.init_client, (model,), rows, stacked and rows > 1))
+            init = partial(method.call, "init_client")
+            return tensors_like(form, over_lanes(init, (model,), rows, stacked and rows > 1))
 
         state = self.stored("state", chunk, range(len(tensors_in(form))), of_newcomers)
         server = with_tensors(method.server_state, map(picker(self.run_of_group[chunk.group], device), self.server))
@@ -176,12 +179,7 @@ class ClientRound:
         planned = clock.processed(chunk.steps, chunk.sizes, np.array(method.rules.local.batch_size))
         taken = chunk.steps - planned + np.bincount(trained.lane, minlength=len(chunk))
         steps = upload(np.maximum(taken, 1), method.model.device).to(method.model.dtype)
-
-        def finish(client: Client, change: Any, steps: Tensor) -> Reply:
-            reply = method.algorithm.finish(client, Trained(client.received, change, steps))
-            return map_tensors(Tensor.detach, reply._replace(update=Params(reply.update)))
-
-        return over_lanes(finish, (before.client, change, steps), len(chunk), stacked)
+        return over_lanes(method.finish, (before.client, change, steps), len(chunk), stacked)
 
     def _sent(self, chunk: Lanes, changes: Mapping[str, Change], kept: dict[str, Any]) -> dict[str, Change]:
         """The parameters' changes after faults and compression. It adds to `kept` what must outlive the chunk."""

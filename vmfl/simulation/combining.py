@@ -1,6 +1,5 @@
 """One task's update in one run, where that is not the ordinary weighted mean."""
 
-
 import numpy as np
 import torch
 

@@ -1,7 +1,8 @@
 """How one task's clients train and what they send: its algorithm, compression and faults, applied to its model."""
 
-from collections.abc import Callable, Mapping
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
+from numbers import Real
 from typing import Any
 
 import torch
@@ -9,13 +10,14 @@ from torch import Tensor
 
 from vmfl.algorithms.layers import tensors_under
 from vmfl.algorithms.params import Params
-from vmfl.algorithms.protocol import Algorithm, Batch, Client, Phase, Reply, Step, Trained
+from vmfl.algorithms.protocol import Algorithm, Batch, Client, Phase, Replies, Reply, Step, Trained
 from vmfl.algorithms.protocol import Model as ModelTensors
 from vmfl.config.schema import TaskRules
 from vmfl.engine.hooks import Hooks, Pass
 from vmfl.engine.model import Model, Tensors, Weights
-from vmfl.utils.errors import VmflError, brief, unknown
-from vmfl.utils.nested import leaves, tensors_in, tensors_like
+from vmfl.simulation import rehearsal
+from vmfl.utils.errors import VmflError, unknown
+from vmfl.utils.nested import map_leaves, tensors_in, tensors_like
 
 
 def step_key(rules: TaskRules) -> tuple:
@@ -46,6 +48,19 @@ class Method:
     def has(self, *methods: str) -> bool:
         return self.algorithm.overrides(Algorithm, *methods)
 
+    def call(self, name: str, *arguments: Any) -> Any:
+        """The algorithm's method of this name, with every number in its result as a tensor on the model's device."""
+
+        def on_device(leaf: Any) -> Any:
+            if isinstance(leaf, Real):
+                return torch.full((), float(leaf), dtype=self.model.dtype, device=self.model.device)
+            return leaf.detach().to(self.model.device) if isinstance(leaf, Tensor) else leaf
+
+        return map_leaves(on_device, getattr(self.algorithm, name)(*arguments))
+
+    def finish(self, client: Client, change: ModelTensors, steps: Tensor) -> Reply:
+        return self.call("finish", client, Trained(client.received, change, steps))
+
     @property
     def model(self) -> Model:
         return self._model()
@@ -56,7 +71,10 @@ class Method:
         if not self.has("phases"):
             return [Phase()]
         module = self.model.factory.original
-        phases = sorted(self.algorithm.phases(module, self.rules.local), key=lambda phase: phase.model == "copy")
+        phases = [*self.algorithm.phases(module, self.rules.local)]
+        if not all(isinstance(phase, Phase) for phase in phases):
+            raise VmflError("an algorithm's phases must return a list of Phases")
+        phases.sort(key=lambda phase: phase.model == "copy")
         kinds = [phase.model for phase in phases]
         of_round = [kind for kind in kinds if kind != "copy"]
         if {*kinds} - {"shared", "own", "copy"} or of_round[-1:] != ["shared"] or kinds.count("copy") > 1:
@@ -129,7 +147,10 @@ class Method:
 
         def loss(params: Tensors, notes: Any, x: Tensor, y: Tensor, losses: Tensor, own: Pass, run: Any) -> Tensor:
             batch = Batch(x, y, losses, *own, run=lambda model: run({**model.params, **model.buffers}))
-            return algorithm.loss(Step(Params(params), notes, phase.name), batch)
+            changed = algorithm.loss(Step(Params(params), notes, phase.name), batch)
+            if getattr(changed, "shape", None) not in ((), (1,), losses.shape):
+                raise VmflError("an algorithm's loss must return a tensor with one number, or one for each sample")
+            return changed
 
         def hook(name: str) -> Callable[..., Tensors] | None:
             def call(params: Tensors, notes: Any, *gradient: Tensors) -> Tensors:
@@ -160,7 +181,7 @@ class Method:
     def first_server_state(self, weights: Weights) -> list[Tensor]:
         if not self.has("init_server"):
             return []
-        return tensors_like(self.server_state, self.algorithm.init_server(self.as_model(self.model.tensors(weights))))
+        return tensors_like(self.server_state, self.call("init_server", self.as_model(self.model.tensors(weights))))
 
     @cached_property
     def client_state(self) -> Any:
@@ -173,19 +194,39 @@ class Method:
         if not self.has("finish"):
             return Reply(Params())
         client = self._example
-        reply = self._tried("finish", client, Trained(client.received, client.received, client.samples))
-        if not (isinstance(reply, Reply) and _shapes(reply.update) == _shapes(client.received.params)):
-            raise VmflError("an algorithm's finish must return Reply(update), with a tensor for each parameter")
-        if reply.state is not None and _shapes(reply.state) != _shapes(client.state):
-            raise VmflError("the state from an algorithm's finish must have the names and shapes of init_client's")
+        arguments = client, client.received, client.samples
+        reply = rehearsal.tried("finish", self.finish, *arguments)
+        rehearsal.check_reply(reply, client)
+        self._check_reads_no_loss("finish", self.finish, *arguments)
         return reply
+
+    def rehearse(self) -> None:
+        """Try those of the algorithm's methods that need no data."""
+        if not self.has("start", "anchor", "second_pass", "correct", "nudge", "combine"):
+            return
+        params = self._example.received.params
+        for phase in self.phases:
+            client = self._example._replace(phase=phase.name)
+            step = Step(params, self._tried("start", client), phase.name)
+            self._check_reads_no_loss("start", partial(self.call, "start"), client)
+            for name, *arguments in (
+                ("anchor", client),
+                ("second_pass", step, params),
+                ("correct", step, params),
+                ("nudge", step),
+            ):
+                if self.has(name):
+                    rehearsal.check_params(name, self._tried(name, *arguments), params, name in ("anchor", "correct"))
+        messages = self.reply.message or {}
+        replies = Replies(params, messages, messages, cohort=3, clients=10)
+        rehearsal.check_combined(self._tried("combine", self._example.server, replies), self._example)
 
     @cached_property
     def client_bytes(self) -> int:
         """That are kept for each client that has trained."""
         own = self._bytes(self.model.dtypes) * self.has_own_model + self._bytes(self.private)
         left_out = self.shared_size * self.model.dtype.itemsize if self.compression and self.compression.feedback else 0
-        return own + left_out + _size(self.reply.state)
+        return own + left_out + (_size(self.client_state) if self.sees_client else 0)
 
     @cached_property
     def bytes_down(self) -> int:
@@ -215,22 +256,12 @@ class Method:
         return Client(model, state, server, one, one, 0 * one, 0 * one, one, self.phases[self.last].name)
 
     def _tried(self, method: str, *arguments: Any) -> Any:
-        try:
-            result = getattr(self.algorithm, method)(*arguments)
-        except VmflError:
-            raise
-        except Exception as error:
-            raise VmflError(f"the algorithm's {method} raised {brief(error)}") from error
-        if not all(leaf is None or isinstance(leaf, Tensor) for leaf in leaves(result)):
-            raise VmflError(f"an algorithm's {method} must return only tensors, so that clients can be stacked")
-        return result
+        return rehearsal.tried(method, partial(self.call, method), *arguments)
+
+    def _check_reads_no_loss(self, name: str, method: Callable[..., Any], *arguments: Any) -> None:
+        if not self.algorithm.reads_loss:
+            rehearsal.check_reads_no_loss(name, method, *arguments)
 
 
 def _size(tensors: Any) -> int:
     return sum(tensor.nbytes for tensor in tensors_in(tensors))
-
-
-def _shapes(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {name: _shapes(item) for name, item in value.items()}
-    return [*map(_shapes, value)] if isinstance(value, (tuple, list)) else getattr(value, "shape", None)

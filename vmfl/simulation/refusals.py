@@ -32,6 +32,7 @@ def refuse_task(config: Config, task: SharedTask, method: Method, training: bool
     except VmflError as error:
         raise VmflError(f"the algorithm {_name(method.algorithm)} cannot be used: {error}") from None
     if training:
+        method.rehearse()
         _refuse(_of_algorithm(config, task, method))
         _refuse(_of_aggregation(config, task, method))
         _refuse(_of_privacy(config, task, method) if config.privacy else iter(()))
@@ -41,8 +42,8 @@ def refuse_model(private: bool, properties: ModelProperties) -> None:
     """For what shows only once the engine has tried the model."""
     if private and properties.carried_state:
         raise VmflError(
-            f"privacy has no guarantee if the model passes state from client to client, and {properties.carried_state}: "
-            "keep it in a buffer"
+            f"privacy has no guarantee if the model passes state from client to client, and "
+            f"{properties.carried_state}: keep it in a buffer"
         )
 
 

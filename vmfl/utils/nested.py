@@ -33,9 +33,24 @@ def map_tensors(function: Callable[..., Any], value: Any, *others: Any) -> Any:
         return mapped
     if isinstance(value, (tuple, list)):
         items = [map_tensors(function, *same_place) for same_place in zip(value, *others, strict=True)]
-        is_named_tuple = hasattr(value, "_fields")
-        return type(value)(*items) if is_named_tuple else type(value)(items)
+        return _refilled(value, items)
     return value
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """`value` with each of its `leaves` replaced by `function` of it."""
+    if isinstance(value, dict):
+        mapped = copy.copy(value)
+        mapped.update((key, map_leaves(function, item)) for key, item in value.items())
+        return mapped
+    if isinstance(value, (tuple, list)):
+        return _refilled(value, [map_leaves(function, item) for item in value])
+    return function(value)
+
+
+def _refilled(sequence: Any, items: list[Any]) -> Any:
+    is_named_tuple = hasattr(sequence, "_fields")
+    return type(sequence)(*items) if is_named_tuple else type(sequence)(items)
 
 
 def tensors_like(form: Any, value: Any) -> list[Tensor]:
