@@ -79,8 +79,10 @@ def char_lstm(num_classes: int, each_position: bool = False) -> Module:
             self.lstm = nn.LSTM(8, 256, num_layers=2, batch_first=True)
             self.output = nn.Linear(256, num_classes)
 
-        def forward(self, tokens: Tensor) -> Tensor:
-            states, _ = self.lstm(self.embedding(tokens.long()))  # [batch, positions, 256]
+        def forward(self, input_ids: Tensor, lengths: Tensor | None = None) -> Tensor:
+            states, _ = self.lstm(self.embedding(input_ids.long()))  # [batch, positions, 256]
+            if lengths is not None and not each_position:
+                return self.output(states.take_along_dim(lengths[:, None, None] - 1, 1)[:, 0])
             return self.output(states if each_position else states[:, -1])
 
     return CharLSTM()

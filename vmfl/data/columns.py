@@ -1,4 +1,4 @@
-"""Which of a source's named columns is the input, which the label, and which the client."""
+"""Which of a source's named columns are the inputs, which the label, and which the client."""
 
 import re
 import unicodedata
@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from vmfl.data.inputs import TOKENS
 from vmfl.data.splits import listed
 from vmfl.utils.errors import VmflError
 
@@ -21,7 +22,7 @@ def column_key(name: object) -> str:
 class Roles(NamedTuple):
     """Columns, as the source spells them."""
 
-    input: str
+    inputs: tuple[str, ...]
     label: str
     client: str | None
 
@@ -47,6 +48,8 @@ class Columns:
         self.used = True
         kept = {key: name for key, name in known.items() if not self.ignores(name)}
         labels = [key for key in ([column_key(self.label)] if self.label else LABEL_NAMES) if key in kept]
+        if not labels and TOKENS in kept:  # text alone, in which each token is the label of the one before it
+            labels, kept["labels"] = ["labels"], kept[TOKENS]
         if not labels:
             raise VmflError(
                 f"{source}: needs a column named 'label', but has {listed(kept.values(), 12) or 'none'}; "
@@ -56,9 +59,4 @@ class Columns:
         inputs = [name for key, name in kept.items() if not key.endswith("label")]  # such as CIFAR-100's coarse_label
         if not inputs:
             raise VmflError(f"{source}: has the labels in '{label}', but no column of inputs")
-        if len(inputs) > 1:
-            raise VmflError(
-                f"{source}: has several inputs ({listed(inputs, 12)}), and a model takes one; list the others in "
-                "the task's ignore_columns, or name one as its client_column"
-            )
-        return Roles(inputs[0], label, client)
+        return Roles(tuple(inputs), label, client)

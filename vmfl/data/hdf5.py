@@ -6,8 +6,9 @@ from typing import Any
 
 from vmfl.data import characters, files
 from vmfl.data.columns import Columns
+from vmfl.data.inputs import gathered
 from vmfl.data.joining import join
-from vmfl.data.objects import as_labels
+from vmfl.data.objects import as_array, as_labels
 from vmfl.data.splits import Split, listed
 from vmfl.utils.errors import VmflError, brief
 from vmfl.utils.extras import import_extra
@@ -47,7 +48,10 @@ def _parts(path: Path, clients: dict[str, dict[str, Any]], columns: Columns) -> 
         raise VmflError(f"{path}: its groups are the clients, so leave out the task's client_column")
     features = list(dict.fromkeys(name for arrays in clients.values() for name in arrays))
     is_running_text = features == ["snippets"]  # as in Shakespeare
-    needed = features if is_running_text or not features else columns.roles(features, str(path))[:2]
+    needed = features
+    if features and not is_running_text:
+        roles = columns.roles(features, str(path))
+        needed = [*roles.inputs, roles.label]
     parts = []
     for client, arrays in clients.items():
         source = f"{path}, client {client}"
@@ -59,6 +63,8 @@ def _parts(path: Path, clients: dict[str, dict[str, Any]], columns: Columns) -> 
             raise VmflError(f"{source}: {needed[0]} must be {wanted}")
         if is_running_text:
             parts.append((client, characters.windows(source, x.asstr("utf-8", "replace")[...].ravel())))
-        else:
-            parts.append((client, Split(source, x, as_labels(arrays[needed[1]][...], source))))
+            continue
+        if len(needed) > 2:
+            x = gathered({name: as_array(arrays[name][...], source) for name in needed[:-1]}, source) if x.size else x
+        parts.append((client, Split(source, x, as_labels(arrays[needed[-1]][...], source))))
     return parts

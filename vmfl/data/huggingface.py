@@ -16,9 +16,10 @@ import pyarrow.parquet as pq
 from vmfl.data.columns import Columns
 from vmfl.data.files import ParquetParts
 from vmfl.data.images import Pictures, opened
-from vmfl.data.objects import as_array, as_labels
+from vmfl.data.inputs import Name, from_columns, ragged
+from vmfl.data.objects import as_array, as_labels, as_sequences
 from vmfl.data.pixels import ImageSize
-from vmfl.data.splits import Split
+from vmfl.data.splits import Split, listed
 from vmfl.utils.errors import VmflError, brief
 from vmfl.utils.extras import import_extra
 
@@ -89,10 +90,18 @@ def _samples(table: pa.Table, source: str, columns: Columns, size: ImageSize, fo
     roles = columns.roles([name for name in table.column_names if not name.startswith("__index_level_")], source)
     labels = as_labels(_array(table, roles.label, source), source)
     owners = as_array(_array(table, roles.client, source), source) if roles.client else None
-    if not _is_image(table[roles.input].type):
-        return Split(source, as_array(_array(table, roles.input, source), source), labels, owners)
+    images = [name for name in roles.inputs if _is_image(table[name].type)]
+    if not images:
+        arrays: dict[Name, np.ndarray] = {name: _array(table, name, source) for name in roles.inputs}
+        arrays = {name: as_sequences(array, source) for name, array in arrays.items()}
+        return Split(source, from_columns(arrays, source), labels, owners)
+    if len(roles.inputs) > 1:
+        raise VmflError(
+            f"{source}: has several inputs ({listed(roles.inputs, 12)}), and image files can only be a model's sole "
+            "input; list the others in the task's ignore_columns, or name one as its client_column"
+        )
     pictures = Pictures(source, size, len(table), labels, owners)
-    for row, cell in enumerate(_cells(table[roles.input])):
+    for row, cell in enumerate(_cells(table[images[0]])):
         name = f"{source}, row {row} (from 0)"
         if not cell or not (cell["bytes"] or cell["path"]):
             raise VmflError(f"{name}: the image is missing")
@@ -107,17 +116,20 @@ def _cells(column: pa.ChunkedArray) -> Iterator[Any]:
 
 
 def _array(table: pa.Table, name: str, source: str) -> np.ndarray:
-    """A column as [rows, ...]: each level of lists is an axis."""
+    """A column as [rows, ...]: each level of lists is an axis. If the outermost differ in length, it is ragged."""
     values, shape = table[name], [len(table)]
     if isinstance(values.type, pa.BaseExtensionType):  # such as Array2D, which is stored as lists of lists
         values = pa.chunked_array([chunk.storage for chunk in values.chunks])
     while _is_list(values.type):
         lengths = pc.list_value_length(values).fill_null(0).to_numpy()
+        if len(shape) == 1 and (lengths != lengths[0]).any():
+            steps = _array(pa.table({name: pc.list_flatten(values)}), name, source)
+            return ragged(np.split(steps, lengths.cumsum()[:-1]))
         if (differs := lengths != lengths[0]).any():
             row = differs.argmax() * len(table) // len(lengths)
             raise VmflError(
                 f"{source}, row {row} (from 0): {name} has a list of {lengths[differs.argmax()]} where row 0 has "
-                f"{lengths[0]}; pad them to one length (or, for several labels a sample, give a row of 0 and 1)"
+                f"{lengths[0]}; only the outermost lists may differ in length"
             )
         if not lengths[0]:
             raise VmflError(f"{source}: the lists in {name} are empty")

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from vmfl.data.inputs import Inputs, array_of, concatenated
+from vmfl.data.packing import common_names
 from vmfl.data.splits import Split, check_lengths
 from vmfl.utils.errors import VmflError
 from vmfl.utils.memory import require
@@ -14,22 +16,24 @@ def join(source: str, parts: Sequence[tuple[str, Split]]) -> Split:
     """`parts` pairs a client's name with samples of its own. Their inputs may still be in a file, as HDF5's are."""
     for _, part in parts:
         check_lengths(part)
-    parts = [(client, part) for client, part in parts if part.x.ndim and len(part.x)]
+    parts = [(client, part) for client, part in parts if isinstance(part.x, Inputs) or part.x.size]
     if not parts:
         raise VmflError(f"{source}: there are no samples")
     splits = [part for _, part in parts]
-    first = splits[0]
+    first, sizes = splits[0], np.array([len(part.x) for part in splits])
+    owners = np.repeat([client for client, _ in parts], sizes)
+    if any(isinstance(part.x, Inputs) for part in splits):
+        arrays = {name: concatenated([array_of(part.x, name) for part in splits]) for name in common_names(splits)}
+        return Split(source, Inputs(arrays), concatenated([part.y for part in splits]), owners, by_client=True)
     for part in splits:
         if _form(part) != _form(first):
             raise VmflError(f"{part.source}: has {_form(part)}, but {first.source} has {_form(first)}")
-    sizes = np.array([len(part.x) for part in splits])
     shape, dtype = (int(sizes.sum()), *first.x.shape[1:]), np.result_type(*{part.x.dtype for part in splits})
     require(math.prod(shape) * dtype.itemsize, f"the {shape[0]:,} samples of {source}")
     x = np.empty(shape, dtype)
     for part, end, size in zip(splits, sizes.cumsum(), sizes, strict=True):
         x[end - size : end] = part.x[:]
     y = np.concatenate([part.y for part in splits])
-    owners = np.repeat([client for client, _ in parts], sizes)
     return Split(source, x, y, owners, by_client=True, is_text=first.is_text)
 
 

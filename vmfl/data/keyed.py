@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from vmfl.data.objects import as_array, as_labels
+from vmfl.data.objects import as_array, as_inputs, as_labels
 from vmfl.data.splits import SPLIT_NAMES, Split, listed
 from vmfl.utils.errors import VmflError, brief
 
@@ -62,10 +62,13 @@ def to_splits(given: Mapping[str, Any], source: str, needs_training: bool = True
             f"{source}: {listed(unread)} would not be read, since the keys are {', '.join(KEYS)}; "
             "rename or remove any other"
         )
-    found = {}
+    found: dict[str, Any] = {}
     for name, values in given.items():
         key = _standard(name)
-        found[key] = (as_labels if key.startswith("y") else as_array)(values, f"{source}, {name}")
+        if key.startswith("x"):
+            found[key] = as_inputs(values, arrays[f"y{key[1:]}"], f"{source}, {name}")
+        else:
+            found[key] = (as_labels if key.startswith("y") else as_array)(values, f"{source}, {name}")
         if re.fullmatch(_MEDMNIST, str(name).lower()) and key.startswith("x"):
             found[key] = _medmnist_inputs(found[key])
     return {

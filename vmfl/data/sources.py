@@ -13,7 +13,8 @@ from vmfl.data.columns import Columns
 from vmfl.data.files import ParquetParts
 from vmfl.data.images import Pictures
 from vmfl.data.known import KNOWN
-from vmfl.data.objects import as_array, as_labels, read_dataset
+from vmfl.data.objects import as_inputs, as_labels, read_dataset
+from vmfl.data.packing import packed
 from vmfl.data.pixels import ImageSize
 from vmfl.data.splits import SPLIT_NAMES, Split, assemble, listed
 from vmfl.utils.errors import VmflError, unknown
@@ -66,7 +67,7 @@ def load(
         raise VmflError(f"{unused[0]} applies to a source with named columns, and this task's data is not one")
     elif missing:
         raise VmflError("missing applies to a table of numbers and words, and this task's data is not one")
-    splits = characters.numbered(images.to_splits(splits))
+    splits = packed(characters.numbered(images.to_splits(splits)))
     if image_size is not None:
         splits = images.resize(splits, image_size)
     return assemble(dict(zip(names, splits, strict=True)), regression)
@@ -163,7 +164,7 @@ class _Reader:
         if hasattr(source, "iloc") and source.ndim == 2:
             return source
         if isinstance(source, tuple) and len(source) == 2:
-            return Split(name, as_array(source[0], name), as_labels(source[1], name))
+            return Split(name, as_inputs(source[0], source[1], name), as_labels(source[1], name))
         # A Hugging Face Dataset is read whole, unless it has a transform, which only its single samples show.
         if hasattr(source, "with_format") and getattr(source, "format", {"type": "custom"})["type"] != "custom":
             from vmfl.data import huggingface

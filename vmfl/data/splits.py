@@ -4,11 +4,12 @@ import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from vmfl.data import mapped
-from vmfl.data.arrays import Arrays
+from vmfl.data.arrays import Arrays, Packing
 from vmfl.utils.errors import VmflError
 
 log = logging.getLogger("vmfl")
@@ -25,7 +26,7 @@ class Split:
     """Samples as they were read, unchecked."""
 
     source: str  # what messages call them
-    x: np.ndarray
+    x: Any  # an array, or `Inputs` until they are packed
     y: np.ndarray
     owners: np.ndarray | None = None
     columns: tuple[str, ...] = ()
@@ -34,6 +35,7 @@ class Split:
     by_client: bool = False  # whether the source is stored client by client, as LEAF's is
     is_text: bool = False  # whether inputs and labels are characters
     classes: tuple[str, ...] | None = None  # if the labels are already indices into these
+    packing: Packing | None = None
 
     def refuse(self, bad: np.ndarray, problem: str, first: int = 0) -> None:
         """Raise for the first sample with a true entry in `bad` [samples, ...], which begins at sample `first`."""
@@ -93,6 +95,7 @@ def assemble(given: Mapping[str, Split], regression: bool | None) -> Arrays:
         y_val=ys.get("val"),
         by_client=train.by_client,
         held_out=held,
+        packing=train.packing,
     )
 
 
@@ -179,6 +182,8 @@ def _is_one_hot(split: Split, width: int) -> bool:
     if y.shape[1:] != (width,) or width < 2 or y.dtype.kind == "U":
         return False
     is_sequence = x.dtype != np.uint8 and (x.ndim == 3 or x.dtype.kind == "i") and x.shape[1:2] == (width,)
+    if split.packing:
+        is_sequence = any(field.shape[:1] == (width,) and field.kind != "image" for field in split.packing.fields)
     return not is_sequence and bool(np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all())
 
 
@@ -213,7 +218,7 @@ def natural_order(names: Iterable[str]) -> list[str]:
 
 
 def check_lengths(split: Split) -> None:
-    inputs = len(split.x) if split.x.ndim else 0
+    inputs = len(split.x) if getattr(split.x, "ndim", 1) else 0
     for what, values in (("label", split.y), ("client", split.owners)):
         if values is not None and (count := len(values) if values.ndim and values.size else 0) != inputs:
             raise VmflError(f"{split.source}: there are {inputs} inputs but {count} {what}s")
@@ -251,7 +256,7 @@ def _inputs(split: Split) -> np.ndarray:
     x, dtype = channels_last(split.x), split.x.dtype.newbyteorder("=")
     for rows in mapped.blocks(x) if dtype.kind == "f" else ():
         _float32(split, x[rows], "an input value", rows.start)
-    if dtype.kind == "f" and dtype != np.float16:
+    if dtype.kind == "f" and dtype != np.float16 and not split.packing:  # which may need float64 for large ids
         dtype = np.dtype(np.float32)
     if x.dtype != dtype or not x.flags.c_contiguous:
         stored = x

@@ -143,7 +143,7 @@ class Audit:
         last_bit = [torch.finfo(start[name].dtype).eps if start[name].is_floating_point() else 0 for name in names]
         last_bits = lane.steps[0] * _norms(start, names) * last_bit
         all_last_bits = float(np.linalg.norm(last_bits[is_param]))
-        tolerance = BF16 if trainer.step.forward.bf16 else FP32
+        tolerance = BF16 if trainer.step.forward.bf16 or trainer.step.forward.model.base_in_halves else FP32
         allowed = tolerance.each * (sizes + whole / 100) + last_bits  # a gradient of zero is all rounding
         allowed = np.append(allowed, tolerance.length * whole + all_last_bits)
 

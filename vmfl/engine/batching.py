@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vmfl.engine.intercept import Call, Rule
+from vmfl.engine.mask_shortcuts import NO_MASK_SHORTCUTS
 from vmfl.utils.errors import VmflError
 
 # vmap loops over the lanes inside an operation that it has no rule for, and says so at length each time.
@@ -169,11 +170,13 @@ VISIBLE_DROPOUT: Rule = {
     **{getattr(torch, name): partial(_recurrent, getattr(torch, name), None) for name in _CELLS},
 }
 _ONE_LANE: Rule = {
+    **NO_MASK_SHORTCUTS,
     **VISIBLE_DROPOUT,
     **WRITTEN_OUT_ATTENTION,
     **{function: partial(_dense, function) for function in (F.embedding, F.embedding_bag)},
 }
 _INSIDE_VMAP: Rule = {
+    **NO_MASK_SHORTCUTS,
     **WRITTEN_OUT_ATTENTION,
     **{getattr(torch, name): partial(_recurrent, getattr(torch, name), cell) for name, cell in _CELLS.items()},
     **{getattr(torch, f"{name}_cell"): partial(_one_step, cell) for name, cell in _CELLS.items()},

@@ -163,7 +163,7 @@ class Evaluator:
                 seed_generators(0, x.device)
                 outputs = self._bound(predictor, stack)(x.clone())
                 found = outputs[len(stack) - 1 :: len(stack)] if stack[1:] else outputs
-                return mismatch(found, expected, predictor.forward.bf16)
+                return mismatch(found, expected, predictor.forward.bf16 or self.model.base_in_halves)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # the plain module has just taken the same batch

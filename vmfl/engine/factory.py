@@ -1,6 +1,6 @@
 """Makes instances of one run's model, all with the same initial weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from contextlib import suppress
 from functools import cached_property
 
@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from vmfl.engine.generators import private_generators, seed_generators
+from vmfl.engine.interface import Interface
+from vmfl.engine.pretrained import FrozenBase, has_adapter
 from vmfl.engine.python_state import describe, faithful_copy, reachable
 from vmfl.utils.errors import VmflError, brief
 from vmfl.utils.nested import tensors_in
@@ -19,11 +21,27 @@ class ModuleFactory:
     """Calls the user's factory again for each instance, since a copy can lose what a factory sets up."""
 
     def __init__(
-        self, build: Callable[[], nn.Module], seed: int, inputs: Tensor, initialize: Callable[[nn.Module], None]
+        self,
+        build: Callable[[], nn.Module],
+        seed: int,
+        inputs: Tensor,
+        initialize: Callable[[nn.Module], None],
+        interface: Interface = Interface(),
+        bases: MutableMapping[str, Tensor] | None = None,
     ) -> None:
-        """`inputs` are a few samples. `initialize` loads the weights to start from, if any were given."""
+        """`inputs` are a few samples. `initialize` loads the weights to start from, if any were given.
+
+        `bases` is where factories keep the tensors of frozen bases, so that equal ones exist once.
+        """
         self._build, self._seed, self._inputs, self._initialize = build, seed, inputs, initialize
-        first, second = self._built(), self._built()
+        self._interface, self._bases = interface, {} if bases is None else bases
+        self._given: nn.Module | None = None
+        self.base: FrozenBase | None = None
+        first = self._built()
+        if has_adapter(first):  # too large to build again, and it keeps the precision that it was loaded in
+            self._adopt(first)
+            return
+        second = self._built()
         # A user may give a module instead of a factory, or a factory that wraps one. That module must stay untouched.
         is_given = not {*map(id, _tensors(first))}.isdisjoint(map(id, _tensors(second)))
         self._unused = [first, second]
@@ -35,6 +53,15 @@ class ModuleFactory:
         needs_halves = bool(dtypes & {torch.float16, torch.bfloat16}) and not self._runs(convert=True)
         self._convert = not (keeps_float64 or needs_halves)
 
+    def _adopt(self, module: nn.Module) -> None:
+        """All instances are then copies of it, around one base."""
+        if not any(parameter.requires_grad for parameter in module.parameters()):
+            raise VmflError("the adapter has no parameter to train: load it with is_trainable=True")
+        self.base = FrozenBase(module, self._bases)
+        self.original = self.base.copy_around(module, CPU)
+        self.original.zero_grad()
+        self._initialize(self.original)
+
     @cached_property
     def original(self) -> nn.Module:
         """An instance on the CPU that is never run or changed."""
@@ -44,27 +71,37 @@ class ModuleFactory:
         if not any(parameter.requires_grad for parameter in module.parameters()):
             raise VmflError("the model has no parameter to train")
         if self._given is not None:
-            self._refuse_ties_to_the_given_module(self._given, faithful_copy(module))
+            self._refuse_ties_to_the_given_module(self._given, self._connected(faithful_copy(module)))
         return module
 
-    def fresh(self) -> nn.Module:
-        """A new instance on the CPU, which shares nothing with any other."""
+    def fresh(self, device: torch.device = CPU) -> nn.Module:
+        """A new instance, which shares nothing with any other, except for a frozen base."""
+        if self.base:
+            return self.copy(device)
         original, module = self.original, self._prepared(self._next())
         for tensor, start in zip(_tensors(module), _tensors(original), strict=True):
             tensor.detach().copy_(start)  # the factory may draw from a generator that vmfl cannot seed
-        return module
+        return self._connected(module).to(device)
 
-    def copy(self) -> nn.Module:
+    def copy(self, device: torch.device = CPU) -> nn.Module:
         """Quicker than `fresh`. For what the audit checks, or does not depend on."""
+        if self.base:
+            return self._connected(self.base.copy_around(self.original, device))
         try:
-            return faithful_copy(self.original)
+            module = faithful_copy(self.original)
         except (TypeError, RuntimeError):  # it holds something that cannot be copied
-            return self.fresh()
+            return self.fresh(device)
+        return self._connected(module).to(device)
+
+    def _connected(self, module: nn.Module) -> nn.Module:
+        """It then takes a batch as one tensor."""
+        self._interface.attach(module)
+        return module
 
     def outputs_of(self, module: nn.Module) -> object:
         with private_generators(CPU):
             seed_generators(0, CPU)
-            return try_on(module, self._inputs)
+            return try_on(module, self._inputs, self._interface)
 
     def refuse_a_loss_tied_to_the_given_module(self, loss: Callable, targets: Tensor) -> None:
         """Such a loss would go on reading the module that was given, which never trains."""
@@ -85,7 +122,7 @@ class ModuleFactory:
         """Whether a copy of the loss that is tied to the running module gives other values than a copy that is not."""
         module, tied = faithful_copy((given, loss))
         with private_generators(CPU), torch.no_grad():
-            module = self._prepared(module.cpu())
+            module = self._connected(self._prepared(module.cpu()))
             for parameter in module.parameters():
                 parameter.add_(0.01)
             outputs, values = module.train()(self._inputs.clone()), []
@@ -122,7 +159,7 @@ class ModuleFactory:
 
     def _runs(self, convert: bool) -> bool:
         """Whether the model takes the samples, as it is or converted to float32."""
-        module = self._next()
+        module = self._connected(self._next())
         with suppress(VmflError), torch.no_grad():
             self.outputs_of(module.float() if convert else module)
             return True
@@ -136,18 +173,21 @@ class ModuleFactory:
             if not nn.parameter.is_lazy(buffer) and buffer.layout == torch.strided and 0 in buffer.stride():
                 buffer.data = buffer.contiguous()  # one made by `expand` could not be written to
         if any(map(nn.parameter.is_lazy, _tensors(module))):  # its first forward pass makes its weights
-            with private_generators(CPU), torch.no_grad():
+            with private_generators(CPU), torch.no_grad(), self._interface.attach(module):
                 seed_generators(self._seed, CPU)
-                try_on(module, self._inputs)
+                try_on(module, self._inputs, self._interface)
         self._initialize(module)
         return module
 
 
-def try_on(module: nn.Module, inputs: Tensor) -> object:
+def try_on(module: nn.Module, inputs: Tensor, interface: Interface) -> object:
     """The module's outputs in evaluation mode, or an error that gives the shapes."""
     try:
         return module.train().eval()(inputs.clone())
     except Exception as error:
+        if packing := interface.packing:
+            advice = "; list columns that it does not take in the task's ignore_columns" * isinstance(error, TypeError)
+            raise VmflError(f"the model does not fit the inputs {packing} ({brief(error)}){advice}") from error
         first = next((tuple(p.shape) for p in module.parameters() if not nn.parameter.is_lazy(p)), None)
         shapes = (
             f"a sample is {inputs.dtype} of shape {tuple(inputs.shape[1:])}, and its first weight has shape {first}"

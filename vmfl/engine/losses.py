@@ -109,6 +109,11 @@ def is_among(function: Any, stock: tuple) -> bool:
     return any(function is one or type(function) is one for one in stock)
 
 
+def is_from_torch(function: Any) -> bool:
+    function = function.func if isinstance(function, partial) else function
+    return str(getattr(function, "__module__", "")).startswith("torch.nn.")
+
+
 def with_matching_targets(function: Metric) -> Metric:
     """PyTorch's elementwise losses need targets of the outputs' type and shape. Any other loss is left as it is.
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from vmfl.engine.factory import ModuleFactory
 from vmfl.engine.precision import accept_bf16
+from vmfl.engine.pretrained import base_tensors
 from vmfl.engine.python_state import describe
 from vmfl.utils.errors import VmflError
 
@@ -47,6 +48,9 @@ class Model:
         huge = {name: tensor.to(device) for name, tensor in _huge_integers(factory.original).items()}
         self._lost_in_float64 = {name: tensor - tensor.double().long() for name, tensor in huge.items()}
         self._threads = threading.local()
+        base = factory.base.tensors.values() if factory.base else ()
+        self.base_bytes = sum(tensor.nbytes for tensor in base)
+        self.base_in_halves = any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in base)
 
     @property
     def aliases(self) -> dict[str, str]:
@@ -82,17 +86,23 @@ class Model:
             tensors[name] = (tensors[name] if dtype.is_floating_point else tensors[name].round()).to(dtype)
         return tensors | {name: tensors[name] + lost for name, lost in self._lost_in_float64.items()}
 
-    def state_dict(self, weights: Weights) -> dict[str, Tensor]:
+    def module(self, weights: Weights) -> nn.Module:
+        """A copy on the CPU with these weights."""
         module = self.factory.copy()
         load_tensors(module, self.tensors(weights))
-        return dict(module.state_dict())
+        return module
+
+    def state_dict(self, weights: Weights) -> dict[str, Tensor]:
+        """Without a frozen base."""
+        state = self.module(weights).state_dict()
+        return {key: state[key] for key in (self.aliases if self.factory.base else state)}
 
     def instance(self, training: bool) -> nn.Module:
         """This thread's copy of the module in that mode. Threads cannot share one: `functional_call` changes it."""
         copies = vars(self._threads).setdefault("copies", {})
         if training not in copies:
             # In a container, because `functional_call` refuses a scripted module at the top.
-            copies[training] = nn.Sequential(accept_bf16(self.factory.copy()).to(self.device)).train().train(training)
+            copies[training] = nn.Sequential(accept_bf16(self.factory.copy(self.device))).train().train(training)
             for child in copies[training].modules():
                 if isinstance(child, nn.RNNBase):  # on a GPU it would move the lanes' weights to its own buffer
                     vars(child)["flatten_parameters"] = lambda: None
@@ -149,7 +159,8 @@ def constants(factory: ModuleFactory) -> str:
     Not all of that can be looked at, so it also covers the outputs for weights that are the same for every factory.
     """
     module = factory.copy()
-    content = describe([fixed_tensors(module), _huge_integers(module)]), describe(module, module)
+    fixed = factory.base.hash if factory.base else fixed_tensors(module)
+    content = describe([fixed, _huge_integers(module)]), describe(module, module)
     for tensors in _moving_tensors(module):
         for tensor in filter(Tensor.is_floating_point, tensors.values()):
             tensor.detach().copy_(some_noise(tensor).abs_().div_(tensor.shape[1:].numel()))
@@ -170,7 +181,8 @@ def _moving_tensors(module: nn.Module) -> tuple[dict[str, Tensor], dict[str, Ten
         return real and bool(buffer.isfinite().all())
 
     params: dict[str, Tensor] = {name: p for name, p in module.named_parameters() if p.requires_grad}
-    return params, {name: buffer for name, buffer in module.named_buffers() if can_be_averaged(buffer)}
+    base = base_tensors(module)
+    return params, {name: one for name, one in module.named_buffers() if name not in base and can_be_averaged(one)}
 
 
 def _huge_integers(module: nn.Module) -> dict[str, Tensor]:

@@ -28,6 +28,7 @@ from vmfl.engine.model import Tensors, load_tensors, named_tensors
 from vmfl.engine.noise import keyed_noise
 from vmfl.engine.optimizers import ADAM_BETAS, Optimizer
 from vmfl.engine.precision import BF16
+from vmfl.engine.pretrained import base_tensors
 from vmfl.engine.survey import ModelProperties
 
 
@@ -91,7 +92,9 @@ class PlainLoop:
         hooks, params = self.hooks, {name: parameter.detach() for name, parameter in local.params.items()}
         losses, gradients = backward()
         if hooks.second_pass:
-            before = {name: tensor.clone() for name, tensor in named_tensors(self.module).items()}
+            base = base_tensors(self.module)  # which other threads are reading
+            before = {name: one.detach().clone() for name, one in self.module.named_parameters() if name not in base}
+            before |= {name: one.clone() for name, one in self.module.named_buffers() if name not in base}
             load_tensors(self.module, local.trained(hooks.second_pass(params, notes, gradients)))
             _, gradients = backward()
             load_tensors(self.module, before)

@@ -11,7 +11,7 @@ import sys
 import sysconfig
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
 from operator import length_hint
@@ -106,13 +106,14 @@ def tensors_within(value: Any) -> list[Tensor]:
     return [one for _, one in reachable(value) if isinstance(one, Tensor)]
 
 
-def faithful_copy(original: T) -> T:
+def faithful_copy(original: T, shared: Mapping[int, Any] | None = None) -> T:
     """A deep copy in which lambdas, hooks and weak references lead to the copy's own layers, not to the original's.
 
-    Its parameters also keep their hooks, their attributes and any memory that they share.
+    Its parameters also keep their hooks, their attributes and any memory that they share. `shared` has, by their
+    ids, what to use in place of copies of some values.
     """
-    values = [value for _, value in reachable(original)]
-    copies: dict[int, Any] = {}  # by the id of what they copy: deepcopy looks here first
+    copies = dict(shared or {})  # by the id of what they copy: deepcopy looks here first
+    values = [value for _, value in reachable(original) if id(value) not in copies]
 
     def copied(value: Any) -> Any:
         try:

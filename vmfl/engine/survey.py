@@ -54,7 +54,7 @@ def survey(model: Model, loss: Loss, feed: Feed, most_rows: int) -> ModelPropert
     with private_generators(model.device), warnings.catch_warnings(action="ignore"):
         seed_generators(0, model.device)
         x, y = _varied_samples(feed, max(most_rows, *_OTHER_SIZES))
-        trials = Trials(model.factory.fresh().to(model.device), loss.copy(), shaken_tensors(model), x, y)
+        trials = Trials(model.factory.fresh(model.device), loss.copy(), shaken_tensors(model), x, y)
         properties = _survey(model, trials, most_rows)
     model.reset()
     return properties
@@ -215,12 +215,18 @@ def _draws_from_generators(before: dict[str, Any], trial: Callable[[], object], 
 
 
 def _refuse_changed_constants(model: Model, trials: Trials) -> None:
-    now = named_tensors(trials.module)
-    for name, start in fixed_tensors(model.factory.original).items():
-        if start.shape != now[name].shape or not torch.allclose(
-            as_dense_reals(start), as_dense_reals(now[name]).cpu(), 0, 0, equal_nan=True
-        ):
-            raise VmflError(f"'{name}' changes in training, so to be averaged it must be a buffer of finite numbers")
+    def differs(start: Tensor, end: Tensor) -> bool:
+        return start.shape != end.shape or not torch.allclose(
+            as_dense_reals(start), as_dense_reals(end).cpu(), 0, 0, equal_nan=True
+        )
+
+    if base := model.factory.base:  # which the trials share with the original
+        changed = base.changed(trials.module)
+    else:
+        now = named_tensors(trials.module)
+        changed = [name for name, start in fixed_tensors(model.factory.original).items() if differs(start, now[name])]
+    if changed:
+        raise VmflError(f"'{changed[0]}' changes in training, so to be averaged it must be a buffer of finite numbers")
 
 
 def _try_vmap(model: Model, trials: Trials) -> tuple[str | None, bool]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from vmfl.engine.batching import VISIBLE_DROPOUT, WRITTEN_OUT_ATTENTION
 from vmfl.engine.intercept import Intercept, Rule
 from vmfl.engine.losses import Loss
+from vmfl.engine.mask_shortcuts import NO_MASK_SHORTCUTS
 from vmfl.engine.model import Tensors, load_tensors, named_tensors
 from vmfl.engine.noise import keyed_noise
 from vmfl.engine.work import NewBytes
@@ -52,7 +53,7 @@ class Trials:
         rows = torch.tensor([*samples], device=self.x.device)
         x, y = self.x[rows], self.y[rows]
         load_tensors(self.module.train(), self.tensors)
-        with _Recorder(*self._dropout_rules()) as forward:
+        with _Recorder(NO_MASK_SHORTCUTS, *self._dropout_rules()) as forward:
             outputs = self.module(x)
         with _Recorder() as own_loss:
             values = self.loss.values(outputs, y)

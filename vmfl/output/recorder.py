@@ -3,6 +3,8 @@
 import io
 import platform
 from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from vmfl.output.logs import Log
 from vmfl.output.text import cell
 from vmfl.simulation.batchnorm import published_weights, statistics_used
 from vmfl.simulation.clock import Status
+from vmfl.simulation.perplexity import score_names
 from vmfl.simulation.population import partition_labels
 from vmfl.simulation.scores import scored_on
 from vmfl.utils.errors import VmflError, brief
@@ -161,9 +164,10 @@ class Recorder:
         run, path = self.run, self.folder.path
         for number, task in enumerate(run.tasks if run.training else ()):
             (path / "models").mkdir(exist_ok=True)
-            write_tensors(
-                path / "models" / f"{task.name}.pt", task.model.state_dict(published_weights(run, run.state, number))
-            )
+            weights = published_weights(run, run.state, number)
+            write_tensors(path / "models" / f"{task.name}.pt", task.model.state_dict(weights))
+            if task.model.factory.base:
+                _write_adapter(path / "models" / task.name, task.model.module(weights))
         for number, name in enumerate(self._tasks if run.training else ()):
             if run.methods[number].personalised:
                 (path / "personal").mkdir(exist_ok=True)
@@ -178,6 +182,17 @@ class Recorder:
         }
         for name, picture in shown.items():
             self._board.add_picture(name, picture, run.state.round)
+
+
+def _write_adapter(folder: Path, module: Any) -> None:
+    """In peft's own format. Left to itself, peft would ask the model's hub whether the embeddings were resized."""
+    hub_free = {"save_embedding_layers": False} if hasattr(module, "get_base_model") else {}
+    with TemporaryDirectory() as scratch:
+        module.save_pretrained(scratch, **hub_free)
+        for file in Path(scratch).rglob("adapter_*"):
+            target = folder / file.relative_to(scratch)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(target, file.read_bytes())
 
 
 def _task_summary(run: "Run", number: int) -> dict[str, Any]:
@@ -206,11 +221,13 @@ def _metric_columns(run: "Run") -> list[str]:
     columns += [run.privacy.column] if run.privacy and run.state.noise else []
     columns += ["staleness"] * bool(run.config.asynchrony)
     for task, method, own_tests in zip(run.tasks, run.methods, run.client_tests, strict=True):
+        of_tokens = score_names(task.metrics) if run.training else []
+        columns += [f"{task.name}/{name}" for name in of_tokens]
         if run.population.held_out or own_tests:
             columns += [f"{task.name}/{name}" for name in CLIENT_FIGURES]
         if run.training and task.arrays.x_val is not None and not method.personalised:
             columns += [
                 "val_accuracy",
-                *(f"{task.name}/val_{name}" for name in ("accuracy", "loss", *task.settings.metrics)),
+                *(f"{task.name}/val_{name}" for name in ("accuracy", "loss", *task.settings.metrics, *of_tokens)),
             ]
     return [*dict.fromkeys(columns)]

@@ -2,8 +2,10 @@
 
 import hashlib
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
+from torch import Tensor
 
 from vmfl.config.schema import Task
 from vmfl.data import sources
@@ -24,6 +26,7 @@ class Cache:
         self._hashes: dict[int, str] = {}
         self._assigned: dict[tuple, Samples] = {}
         self.factories: dict[str, tuple[tuple, ModuleFactory]] = {}  # the one built last for each task
+        self.bases = WeakValueDictionary[str, Tensor]()  # see `FrozenBase`
 
     @staticmethod
     def key(task: Task) -> tuple:

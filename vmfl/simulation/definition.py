@@ -3,6 +3,7 @@
 All of it is on the host. `task.py` puts it on a device.
 """
 
+import logging
 import re
 from contextlib import suppress
 from functools import cached_property, partial
@@ -16,15 +17,17 @@ from torch import Tensor, nn
 from vmfl import models
 from vmfl.config.schema import Config, Normalize, Task
 from vmfl.data import mapped
-from vmfl.data.arrays import Arrays
+from vmfl.data.arrays import Arrays, Packing
 from vmfl.data.feed import Feed, channels_first
+from vmfl.data.splits import listed
 from vmfl.engine import losses
 from vmfl.engine.factory import CPU, ModuleFactory, try_on
 from vmfl.engine.generators import private_generators
+from vmfl.engine.interface import Interface, logits_of, padding_keywords
 from vmfl.engine.losses import LOSSES, Loss, Metric, accuracy, classes_second, threshold
 from vmfl.engine.model import as_dense_reals, fixed_tensors
 from vmfl.engine.python_state import faithful_copy
-from vmfl.simulation import labels
+from vmfl.simulation import labels, perplexity
 from vmfl.simulation.cache import Cache, digest, identity
 from vmfl.simulation.initial_weights import load_weights, saved_classes
 from vmfl.simulation.label_scores import SCORES
@@ -34,6 +37,7 @@ from vmfl.utils.choices import is_reference, source_hash
 from vmfl.utils.errors import VmflError, brief, unknown
 from vmfl.utils.nested import map_tensors
 
+log = logging.getLogger("vmfl")
 _TRIED = 7  # samples that a model is tried on: not a likely number of classes
 
 
@@ -42,6 +46,7 @@ class TaskDefinition:
         self.name, self.config, self.cache = name, config, cache
         self.settings = task = config.tasks[name]
         self.arrays = arrays = cache.arrays(task)
+        _check_packing(task, arrays)
         self.normalize = _normalization(task, arrays)
         if task.augment and not arrays.is_image:
             raise VmflError("augment needs uint8 images")
@@ -66,7 +71,7 @@ class TaskDefinition:
 
     def _outputs_to_build(self, ids: list[int]) -> int:
         """The `num_classes` that the model's factory is given."""
-        task, classes, (x, y) = self.settings, self.arrays.classes, self.sample
+        task, classes, y = self.settings, self.arrays.classes, self.sample[1]
         if not classes:
             return y[0].numel()
         if task.loss == "multi_label" and y.dim() == 2:
@@ -76,7 +81,8 @@ class TaskDefinition:
         if len(classes) <= 2 and self._loss_is_among(losses.BINARY):
             return y.shape[1] if y.dim() == 2 else 1
         if ids and task.init is not None:  # the weights may know classes that this data lacks
-            saved = saved_classes(task.init, partial(models.build, task.model, tuple(x.shape[1:])), len(classes))
+            build = partial(_build, task.model, self.sample, self.arrays.packing)
+            saved = saved_classes(task.init, build, len(classes))
             return saved if saved > max(ids) else len(classes)
         return len(classes)
 
@@ -90,6 +96,13 @@ class TaskDefinition:
     def _loss_is_among(self, stock: tuple) -> bool:
         return self.settings.loss not in LOSSES and losses.is_among(own_function(self.settings.loss), stock)
 
+    @cached_property
+    def _interface(self) -> Interface:
+        """vmfl's and PyTorch's losses take logits. One of the user's own gets whatever the model returns."""
+        task = self.settings
+        is_stock = task.loss in LOSSES or losses.is_from_torch(own_function(task.loss))
+        return Interface(self.arrays.packing, only_logits=is_stock and task.model not in models.MODELS)
+
     @property
     def key(self) -> tuple:
         """Equal for definitions with the same data, model, loss and metrics."""
@@ -101,16 +114,18 @@ class TaskDefinition:
     def factory(self, config: Config) -> ModuleFactory:
         """Of the model that the run with this configuration starts from."""
         task, x = config.tasks[self.name], self.sample[0]
-        key = config.seed, Cache.key(task), task.normalize, identity(task.model, task.init), self._num_classes
+        built_from = identity(task.model, task.init), self._num_classes, self._interface
+        key = config.seed, Cache.key(task), task.normalize, built_from
 
         def initialize(module: nn.Module) -> None:
             if task.init is not None:
                 load_weights(module, task.init)
 
         if self.cache.factories.get(self.name, (None,))[0] != key:
-            build = partial(models.build, task.model, tuple(x.shape[1:]), self._num_classes, self.sample[1].dim() > 1)
+            build = partial(_build, task.model, self.sample, self.arrays.packing, self._num_classes)
             seed = keys.derive(config.seed, "init", self.name)
-            self.cache.factories[self.name] = key, ModuleFactory(build, seed, x, initialize)
+            factory = ModuleFactory(build, seed, x, initialize, self._interface, self.cache.bases)
+            self.cache.factories[self.name] = key, factory
         return self.cache.factories[self.name][1]
 
     @cached_property
@@ -118,11 +133,11 @@ class TaskDefinition:
         """The model's outputs on the sample."""
         module = self.factory(self.config).copy()
         with private_generators(CPU), torch.enable_grad():
-            return try_on(module, self.sample[0])
+            return try_on(module, self.sample[0], self._interface)
 
     def _scores_classes(self, axis: int) -> bool:
         """Whether the outputs have the labels' shape, and a score for each class along `axis`."""
-        outputs, y, classes = self._tried, self.sample[1], self.arrays.classes
+        outputs, y, classes = logits_of(self._tried), self.sample[1], self.arrays.classes
         if not (classes and isinstance(outputs, Tensor) and outputs.dim() == y.dim() + 1):
             return False
         return outputs.movedim(axis, -1).shape[:-1] == y.shape and outputs.shape[axis] >= len(classes)
@@ -148,7 +163,10 @@ class TaskDefinition:
         one_each = isinstance(outputs, Tensor) and losses.pairs_up(outputs, y)
         metrics: dict[str, Metric] = {"loss": loss}
         if self._scores_classes(-1) or self._scores_classes(1):
-            metrics["accuracy"] = accuracy if self._scores_classes(-1) else classes_second(accuracy)
+            of_logits = accuracy if self._scores_classes(-1) else classes_second(accuracy)
+            metrics["accuracy"] = lambda outputs, targets: of_logits(logits_of(outputs), targets)
+            if self.settings.loss == "cross_entropy" and perplexity.labels_each_token(self.arrays):
+                metrics |= perplexity.token_metrics(loss)
         elif self.settings.loss == "multi_label" and one_each and self._has_two_classes():
             metrics["accuracy"] = accuracy
         elif loss.builtin and (classes or not one_each):
@@ -201,6 +219,7 @@ class TaskDefinition:
                 own_function(self.settings.loss), self.sample[1]
             )
         self._check_built_in_scores()
+        self._warn_of_unmasked_padding()
         for name, metric in self.metrics(CPU).items():
             values, samples = self._trial(name, metric)
             if values.dim() and values.numel() % samples:
@@ -212,6 +231,17 @@ class TaskDefinition:
         for name in self.config.rules[self.name].local.weight_decay_on or ():
             if name not in trained:
                 raise unknown("parameter in weight_decay_on", name, trained)
+
+    def _warn_of_unmasked_padding(self) -> None:
+        """With a label at each position, the loss leaves the padding out, which is enough for a causal model."""
+        packing, module = self.arrays.packing, self.factory(self.config).original
+        if not (packing and packing.sequence) or self.arrays.y_train.ndim > 1 or padding_keywords(module, packing):
+            return
+        if sum(field.padded for field in packing.fields) == 1:
+            log.warning(
+                f"{self.name}: the sequences differ in length, and the model cannot tell the zeros that they are "
+                "padded with from data: give its forward a parameter named mask or lengths"
+            )
 
     def _check_built_in_scores(self) -> None:
         names = [given for given in self.settings.metrics.values() if isinstance(given, str) and given in SCORES]
@@ -234,11 +264,11 @@ class TaskDefinition:
         if self.kept_ids:
             found["data"] = digest(np.frombuffer(found["data"].encode(), np.uint8), np.array(self.kept_ids, np.int64))
         module = None if task.model in models.MODELS else self.factory(self.config).original
-        frozen = (
-            [] if module is None else map(as_dense_reals, fixed_tensors(module).values())
-        )  # a checkpoint has the rest
+        base = module is not None and self.factory(self.config).base
+        fixed = {} if module is None or base else fixed_tensors(module)  # a checkpoint has the rest
+        frozen = map(as_dense_reals, fixed.values())
         rounded = (tensor.float() if tensor.is_floating_point() else tensor for tensor in frozen)
-        found["init"] = digest(*(tensor.detach().double().numpy() for tensor in rounded))
+        found["init"] = base.hash if base else digest(*(tensor.detach().double().numpy() for tensor in rounded))
         if callable(task.model):  # with no file to go by
             found["model"] = digest(np.frombuffer(re.sub(r"0x\w+", "", repr(module)).encode(), np.uint8))
         return {f"{self.name}/{name}": value for name, value in found.items()}
@@ -250,6 +280,25 @@ class TaskDefinition:
         return function_hash(own_function(given), lambda function: self._trial(name, own_metric(function)))
 
 
+def _build(model: Any, sample: tuple[Tensor, Tensor], packing: Packing | None, num_classes: int) -> nn.Module:
+    x, y = sample
+    return models.build(model, packing.input_shape if packing else tuple(x.shape[1:]), num_classes, y.dim() > 1)
+
+
+def _check_packing(task: Task, arrays: Arrays) -> None:
+    if not (packing := arrays.packing):
+        return
+    if task.normalize:
+        raise VmflError("normalize needs one input of a fixed shape: scale the arrays yourself")
+    if task.model in models.MODELS and len(packing.fields) > 1:
+        raise VmflError(
+            f"the data has several inputs ({listed(packing.names, 12)}), and {task.model} takes one; list the others "
+            "in the task's ignore_columns, or name one as its client_column"
+        )
+    if task.model in models.MODELS and task.model not in models.SEQUENCE_MODELS:
+        raise VmflError(f"{task.model} takes one array of a fixed shape, and not the input {packing}")
+
+
 def _metric(given: Any) -> Metric:
     return own_metric(SCORES.get(given, given) if isinstance(given, str) else given)
 
@@ -257,6 +306,8 @@ def _metric(given: Any) -> Metric:
 def _vocabulary(arrays: Arrays) -> int:
     """How many token ids the inputs need."""
     splits = [x for x in (arrays.x_train, arrays.x_test, arrays.x_val) if x is not None]
+    if arrays.packing:  # a sequence's length follows it
+        splits = [x[:, : arrays.packing.fields[0].shape[0]] for x in splits]
     if arrays.x_train.ndim != 2 or arrays.x_train.dtype.kind not in "iu" or min(x.min() for x in splits) < 0:
         raise VmflError("this model needs text, or a row of token ids from 0 for each sample")
     return max(int(x.max()) for x in splits) + 1

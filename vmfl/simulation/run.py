@@ -175,11 +175,10 @@ class Run:
         hashes = {"devices": digest(*speeds.read().values())} if isinstance(speeds, SpeedTable) else {}
         for task in self.tasks if self.training else ():
             if isinstance(self.config.tasks[task.name].init, str):
-                weights = [
-                    w
-                    for w in task.definition.factory(self.config).original.state_dict().values()
-                    if isinstance(w, Tensor)
-                ]
+                factory = task.definition.factory(self.config)
+                state = factory.original.state_dict()
+                weights = [state[key] for key in task.model.aliases] if factory.base else [*state.values()]
+                weights = [weight for weight in weights if isinstance(weight, Tensor)]
                 hashes[f"{task.name}/weights"] = digest(
                     *(as_dense_reals(weight).double().numpy() for weight in weights)
                 )
@@ -284,4 +283,4 @@ def clients_that_train(config: Config) -> int:
 
 
 def _fresh_module(task: SharedTask, config: Config) -> nn.Module:
-    return task.definition.factory(config).fresh()
+    return task.definition.factory(config).fresh(task.device)

@@ -10,6 +10,7 @@ from torch import Tensor
 from vmfl.data.partitions import ClientIndex
 from vmfl.simulation.engines import Engines
 from vmfl.simulation.evaluation import client_means, sample_scores
+from vmfl.simulation.perplexity import with_perplexity
 from vmfl.simulation.personal import personal_scores
 from vmfl.simulation.records import Played
 from vmfl.simulation.run import Run
@@ -97,6 +98,7 @@ def _with_task(played: Sequence[Played], number: int, engines: Engines) -> list[
             one = one._replace(
                 state=replace(one.state, client_scores=one.state.client_scores | {number: torch.from_numpy(table)})
             )
+        row = with_perplexity(row, task.arrays)
         results.append(one._replace(row=one.row | {f"{task.name}/{name}": value for name, value in row.items()}))
     return results
 

@@ -24,6 +24,7 @@ ACCELERATIONS = {
     "shared_weights": Entry("cpu", "Lets small clients share the weights of linear layers."),
     "span": Entry("cpu", "Trains a first linear layer on products of the client's samples, over many epochs."),
     "one_lane": Entry("cpu", "Trains large convolutions and LSTMs without vmap, a lane on each core."),
+    "frozen_base": Entry("cpu", "Takes many lanes through an adapter's frozen base as one batch, with oneDNN."),
     "stacked_scoring": Entry("cpu", "Evaluates the runs of a sweep in one pass over the samples."),
     "replay": Entry("cpu", "Records a step's operations once, and replays them without Python."),
     "late_relu": Entry("cpu", "Applies a ReLU after the max-pooling that follows it."),

@@ -19,6 +19,7 @@ from vmfl.engine.batches import Call, gather
 from vmfl.engine.chunk import Chunk, ChunkTrainer, StepLoop, some_lanes
 from vmfl.engine.fast.cpu.fused_linear import FusedStep
 from vmfl.engine.fast.cpu.input_table import InputTable
+from vmfl.engine.fast.cpu.large_base import has_large_base
 from vmfl.engine.fast.cpu.straight_line import Replayed, Rewrite, straight_line
 from vmfl.engine.fast.cpu.trace import Untraceable
 from vmfl.engine.model import Tensors
@@ -94,12 +95,14 @@ class Replay(Acceleration):
     name = "replay"
 
     def training(self, trainer: ChunkTrainer) -> ChunkTrainer:
-        self.used = not trainer.properties.reads_batch_size  # a recording would freeze what it computes from that
+        # A recording would freeze whatever the model computes from the size of its batch.
+        self.used = not (trainer.properties.reads_batch_size or has_large_base(trainer.step.forward.model))
         return replace(trainer, loop=ReplayLoop()) if self.used else trainer
 
     def evaluation(self, predictor: Predictor) -> Predictor:
         properties = predictor.properties
         self.used = not (properties.output_shape is None or properties.reads_batch_size or properties.draws_in_eval)
+        self.used = self.used and not has_large_base(predictor.forward.model)
         return replace(predictor, predict=ReplayedPredict(eager=predictor.predict)) if self.used else predictor
 
 
