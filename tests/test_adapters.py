@@ -141,7 +141,7 @@ def test_a_bf16_base_exists_once_for_all_copies_and_runs(tmp_path, monkeypatch):
     copies, copy_around = [], FrozenBase.copy_around
     monkeypatch.setattr(FrozenBase, "copy_around", lambda *given: copies.append(copy_around(*given)) or copies[-1])
     config = config_for(lambda: classifier(0.1, dtype=torch.bfloat16)) | {"engine": {"fast": False}}
-    sweep = vmfl.sweep(config | {"grid": {"seed": [0, 1]}}, out=tmp_path / "sweep", quiet=True)
+    sweep = vmfl.sweep(config, seeds=2, out=tmp_path / "sweep", quiet=True)
     words = [one.get_input_embeddings().weight for one in copies]
     assert len(words) > 4 and {(one.data_ptr(), one.dtype) for one in words} == {(words[0].data_ptr(), torch.bfloat16)}
     assert torch.equal(words[0], encoder(dtype=torch.bfloat16).get_input_embeddings().weight)

@@ -166,7 +166,7 @@ def test_tff_snippets_are_cut_into_windows(tmp_path):
         ({"examples/a/pixels": X}, "needs a column named 'label', but has pixels"),
         ({"examples/a/x": X, "examples/a/y": Y, "examples/b/x": X}, "client b: lacks y"),
         ({"examples/a/x": X, "examples/a/y": Y[:2]}, "client a: there are 6 inputs but 2 labels"),
-        ({"examples/a/x": X, "examples/a/z": X, "examples/a/y": Y}, r"several inputs \(x, z\)"),
+        ({"examples/a/x": X, "examples/a/z": X[:2], "examples/a/y": Y}, "client a: input 'z' has 2 samples"),
     ],
 )
 def test_an_hdf5_file_that_is_nearly_right(tmp_path, arrays, message):
@@ -290,8 +290,7 @@ def test_a_hugging_face_dataset_is_read_as_it_shows_itself():
     assert load(doubled, test=doubled).x_train.tolist() == (2 * X).tolist()
     streamed = data.to_iterable_dataset()
     assert load(streamed, test=streamed, ignore=["id"]).x_test.tolist() == X.tolist()
-    with pytest.raises(VmflError, match=r"several inputs \(x, id\).*ignore_columns"):
-        load(data)
+    assert load(data).packing.names == ["x", "id"]
 
 
 def test_a_dataset_dict_of_tables_or_of_arrays():
@@ -306,7 +305,7 @@ def test_a_dataset_dict_of_tables_or_of_arrays():
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
-        ({"x": [[1], [2, 3]], "label": [0, 1]}, "row 1.*a list of 2 where row 0 has 1"),
+        ({"x": [[[1]], [[2, 3]]], "label": [0, 1]}, "row 1.*a list of 2 where row 0 has 1"),
         ({"x": [[1.0], [None]], "label": [0, 1]}, "row 1.*missing"),
         ({"x": [[1], [2]], "label": [0, None]}, "row 1.*label is missing"),
         ({"x": [[1], [2]], "digit": [0, 1]}, "has x, digit; name the labels' column"),

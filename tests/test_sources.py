@@ -239,7 +239,7 @@ def test_a_class_may_be_called_train(tmp_path):
         ((X, Y / 2), {}, "set the task's loss to mse"),
         ((X, list("abab")), {"regression": True}, "regression needs numbers"),
         ((list("abcd"), Y), {}, "token ids"),
-        ([([1, 2], 0), ([1], 1)], {}, r"row 1 \(from 0\): has shape \(1,\), but row 0 has \(2,\)"),
+        ([([[1, 2]], 0), ([[1]], 1)], {}, r"row 1 \(from 0\): has shape \(1, 1\), but row 0 has \(1, 2\)"),
         ([(1, 0), (1, 0, 0)], {}, r"row 1 \(from 0\): each sample must be a pair"),
         ((X, Y), {"test": (X[:, :1], Y)}, r"shape \(1,\), but the training inputs have \(2,\)"),
         ((X, Y), {"test": (X.astype(np.uint8), Y)}, "test inputs are uint8"),

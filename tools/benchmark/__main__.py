@@ -95,7 +95,10 @@ def prepared(workload: Workload, args: argparse.Namespace) -> Iterator[Callable[
         data, init = Path(folder, "data.npz"), Path(folder, "init.pt")
         write_data(workload, data, args.synthetic)
         torch.manual_seed(0)
-        torch.save(getattr(models, workload.name)().state_dict(), init)
+        model = getattr(models, workload.name)()
+        frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
+        torch.save({name: tensor for name, tensor in model.state_dict().items() if name not in frozen}, init)
+        del model
 
         def run(entry: Entry, without: tuple[str, ...] = ()) -> Run:
             with TemporaryDirectory() as scratch:  # not nested: Ray's socket paths must stay short
@@ -145,7 +148,7 @@ def conditions(args: argparse.Namespace) -> dict[str, str]:
         "Hardware": f"{name[1] if name else platform.machine()}, {CORES} cores, {memory:.0f} GiB",
         "Versions": ", ".join(f"{package} {number}" for package, number in versions.items() if number),
         "Python": platform.python_version(),
-        "Data": f"{'synthetic' if args.synthetic else 'real'}; accuracy on {TEST_SAMPLES:,} test samples",
+        "Data": f"{'synthetic' if args.synthetic else 'real'}; accuracy on up to {TEST_SAMPLES:,} test samples",
         "Peers' layout": "channels-last" if args.channels_last else "NCHW, PyTorch's default",
         "Timing": f"median of {args.repeats}; spread is range over median; rates leave out the first and last round",
     }

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from . import models
+from . import models, text
 from .job import Job, Outcome
 from .workloads import SOURCES
 
@@ -18,8 +18,8 @@ def gpu_bytes(job: Job) -> int:
 
 
 def averaged(model: nn.Module) -> dict[str, Tensor]:
-    """What FedAvg averages: parameters, and running statistics."""
-    tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+    """What FedAvg averages: trained parameters, and running statistics."""
+    tensors = {name: one for name, one in model.named_parameters() if one.requires_grad} | dict(model.named_buffers())
     return {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}
 
 
@@ -33,9 +33,11 @@ class Simulation:
         self.job, self.workload = job, job.workload
         self.layout = torch.channels_last if job.channels_last else torch.contiguous_format
         self.model: nn.Module = getattr(models, self.workload.name)()
-        self.model.load_state_dict(torch.load(job.init))
+        self.model.load_state_dict(torch.load(job.init), strict=False)  # it has no frozen parameters
+        if self.workload.data == text.TEXT:
+            text.take_tokens(self.model)
         self.model.to(job.device, memory_format=self.layout)
-        self.parameters = list(self.model.parameters())
+        self.parameters = [one for one in self.model.parameters() if one.requires_grad]
         self.arrays = np.load(job.data)
         self.sizes: list[int] = np.bincount(self.arrays["client_train"]).tolist()
         rng = np.random.default_rng(0)
@@ -46,9 +48,11 @@ class Simulation:
         self.seconds: list[float] = []
 
     def _split(self, name: str) -> tuple[Tensor, Tensor]:
-        source, device = SOURCES[self.workload.data], self.job.device
-        mean, std = (255 * torch.tensor(values, device=device).view(-1, 1, 1) for values in (source.mean, source.std))
+        source, device = SOURCES.get(self.workload.data), self.job.device
         x, y = (torch.from_numpy(self.arrays[f"{key}_{name}"]).to(device) for key in "xy")
+        if source is None:
+            return x, y
+        mean, std = (255 * torch.tensor(values, device=device).view(-1, 1, 1) for values in (source.mean, source.std))
         return x.permute(0, 3, 1, 2).to(torch.float32, memory_format=self.layout).sub_(mean).div_(std), y.long()
 
     @cached_property
@@ -80,7 +84,7 @@ class Simulation:
     def outcome(self, other_gpu_bytes: int = 0) -> Outcome:
         x, y = self._split("test")
         self.model.eval()
-        predictions = torch.cat([self.model(inputs).argmax(1) for inputs in x.split(250)])
+        predictions = torch.cat([self.model(inputs).argmax(1) for inputs in x.split(250 if x.dim() == 4 else 32)])
         samples = [self.workload.epochs * sum(self.sizes[client] for client in cohort) for cohort in self.cohorts]
         accuracy = (predictions == y).float().mean().item()
         return Outcome(self.seconds, samples, accuracy, gpu_bytes(self.job) + other_gpu_bytes)

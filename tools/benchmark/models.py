@@ -1,4 +1,4 @@
-"""The benchmark's models: ordinary modules for ten classes, from NCHW images of 1x28x28 or 3x32x32."""
+"""The benchmark's models: ordinary modules for ten classes, from NCHW images of 1x28x28 or 3x32x32, or text."""
 
 import torch
 from torch import nn
@@ -145,3 +145,14 @@ class RowWords(nn.Module):
 
 def embedding() -> nn.Module:
     return RowWords()
+
+
+def distilbert_lora() -> nn.Module:
+    """DistilBERT at its full size, with random weights that are the same in every process. It takes token ids."""
+    from peft import LoraConfig, get_peft_model
+    from transformers import DistilBertConfig, DistilBertForSequenceClassification
+
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        base = DistilBertForSequenceClassification(DistilBertConfig(num_labels=10))
+    return get_peft_model(base, LoraConfig(task_type="SEQ_CLS", r=8, target_modules=["q_lin", "v_lin"]))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from statistics import median
 
 from .launch import Run
-from .workloads import CLASSES, TEST_SAMPLES, Workload
+from .workloads import CLASSES, Workload
 
 COLUMNS = (
     "Workload", "Contender", "Samples/s", "Spread", "Command s", "Peak MiB", "GPU MiB", "Accuracy",
@@ -38,21 +38,21 @@ class Entry:
         return median(run.outcome.accuracy for run in self.runs)
 
 
-def tolerance(accuracy: float) -> float:
+def tolerance(accuracy: float, test_samples: int) -> float:
     """How far a contender may lie from the reference's accuracy.
 
     All start from the same weights and partition, but batch order, dropout and vmfl's cohorts differ. Allow three
     standard errors of a difference on the test set, plus a tenth of the gain over chance, since these short runs
     stop where the curve is steep. That catches a contender that learns little; it does not prove equal arithmetic.
     """
-    return 3 * math.sqrt(2 * accuracy * (1 - accuracy) / TEST_SAMPLES) + 0.1 * max(0, accuracy - 1 / CLASSES)
+    return 3 * math.sqrt(2 * accuracy * (1 - accuracy) / test_samples) + 0.1 * max(0, accuracy - 1 / CLASSES)
 
 
 def problems(workload: Workload, entries: list[Entry]) -> list[str]:
     found = [f"{workload.name}: {entry.label} failed" for entry in entries if entry.absent == "failed"]
     if finished := [entry for entry in entries if not entry.absent]:
         reference = next((entry for entry in finished if entry.contender == "plain"), finished[-1])
-        allowed = tolerance(reference.accuracy)
+        allowed = tolerance(reference.accuracy, workload.test_samples)
         found += [
             f"{workload.name}: {entry.label} reached {entry.accuracy:.3f}, "
             f"not within {allowed:.3f} of {reference.accuracy:.3f} ({reference.label})"

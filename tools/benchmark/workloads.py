@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from . import text
+
 CLASSES = 10
 TEST_SAMPLES = 2000
 MIN_CLIENT_SAMPLES = 5
@@ -39,6 +41,7 @@ class Workload:
     cpu_target: float = 2  # vmfl's samples a second over the fastest peer's
     cuda_target: float = 10
     samples: int | None = None  # of the training set; None for all
+    test_samples: int = TEST_SAMPLES
 
 
 WORKLOADS = {
@@ -59,6 +62,7 @@ WORKLOADS = {
         Workload("lstm", "fashion_mnist", 300, 10, 1, 10, 0.7, 0.1, 7),
         Workload("resnet8", "cifar10", 400, 12, 1, 24, 0.5, 0.01, 8),
         Workload("embedding", "mnist", 600, 30, 1, 10, 0.5, 0.02, 12),
+        Workload("distilbert_lora", text.TEXT, 100, 32, 1, 4, 0, 0.1, 4, cpu_target=1.5, samples=800, test_samples=200),
     )
 }
 
@@ -80,18 +84,22 @@ def client_sizes(workload: Workload, total: int, rng: np.random.Generator) -> np
 
 
 def write_data(workload: Workload, path: Path, synthetic: bool) -> None:
-    """Write the file that every contender reads: NHWC uint8 images, sorted by their owner in `client_train`."""
+    """Write the file that every contender reads: NHWC uint8 images or tokens, sorted by owner in `client_train`."""
     rng = np.random.default_rng(0)
-    source = SOURCES[workload.data]
-    total = workload.samples or source.samples
-    if synthetic:
-        x, y = made_up(source, total + TEST_SAMPLES, rng)
+    total = workload.samples or SOURCES[workload.data].samples
+    if synthetic or workload.data == text.TEXT:
+        count = total + workload.test_samples
+        x, y = (
+            made_up(SOURCES[workload.data], count, rng)
+            if workload.data in SOURCES
+            else text.made_up(count, CLASSES, rng)
+        )
         x_test, y_test = x[total:], y[total:]
     else:
         from vmfl.data import sources  # the peers' interpreter imports this module, and may have no vmfl
 
         arrays = sources.load(workload.data)
         x, y, x_test, y_test = arrays.x_train, arrays.y_train, arrays.x_test, arrays.y_test
-    train, test = rng.permutation(total), rng.permutation(len(y_test))[:TEST_SAMPLES]
+    train, test = rng.permutation(total), rng.permutation(len(y_test))[: workload.test_samples]
     owners = np.repeat(np.arange(workload.clients), client_sizes(workload, total, rng))
     np.savez(path, x_train=x[train], y_train=y[train], x_test=x_test[test], y_test=y_test[test], client_train=owners)

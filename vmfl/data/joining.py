@@ -16,7 +16,7 @@ def join(source: str, parts: Sequence[tuple[str, Split]]) -> Split:
     """`parts` pairs a client's name with samples of its own. Their inputs may still be in a file, as HDF5's are."""
     for _, part in parts:
         check_lengths(part)
-    parts = [(client, part) for client, part in parts if isinstance(part.x, Inputs) or part.x.size]
+    parts = [(client, part) for client, part in parts if isinstance(part.x, Inputs) or (part.x.ndim and len(part.x))]
     if not parts:
         raise VmflError(f"{source}: there are no samples")
     splits = [part for _, part in parts]

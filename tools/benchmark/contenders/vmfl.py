@@ -1,22 +1,27 @@
 """vmfl through its public interface, with default settings."""
 
+import numpy as np
+
 import vmfl
 
-from .. import models
+from .. import models, text
 from ..common import gpu_bytes
 from ..job import Job, Outcome
 from ..workloads import SOURCES
 
 
 def run(job: Job) -> Outcome:
-    workload, source = job.workload, SOURCES[job.workload.data]
+    workload, source = job.workload, SOURCES.get(job.workload.data)
     task = {
         "data": str(job.data),
         "model": f"{models.__file__}:{workload.name}",
         "cost": 1,
         "init": str(job.init),
-        "normalize": {"mean": list(source.mean), "std": list(source.std)},
     }
+    if source:
+        task["normalize"] = {"mean": list(source.mean), "std": list(source.std)}
+    else:
+        task["data"] = {key: text.with_mask(one) if key[0] == "x" else one for key, one in np.load(job.data).items()}
     config = {
         "seed": 0,
         "clients": workload.clients,
