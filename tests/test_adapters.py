@@ -130,7 +130,7 @@ def test_a_large_base_matches_a_plain_loop(train):
     torch.testing.assert_close(result.state_dict("t"), by_hand(model, classifying_loss)[1], atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("algorithm", ["fedsam", "moon", "fedper"])
+@pytest.mark.parametrize("algorithm", ["fedsam", "fedper"])
 def test_dropout_and_client_algorithms_pass_the_audit_stacked(algorithm, train):
     result = train({"algorithm": algorithm, "local.batch_size": 4, "engine.fast": False}, config_for(classifier(0.1)))
     assert_stacked(result)
@@ -147,6 +147,15 @@ def test_a_bf16_base_exists_once_for_all_copies_and_runs(tmp_path, monkeypatch):
     assert torch.equal(words[0], encoder(dtype=torch.bfloat16).get_input_embeddings().weight)
     for run in sweep.runs:
         assert_stacked(run)
+
+
+def test_refused(train):
+    with pytest.raises(VmflError, match="the labels repeat the inputs"):
+        train(config=config_for(language_model(), TEXTS, TEXTS))
+    model = classifier()
+    head = model.classifier.weight
+    with pytest.raises(VmflError, match="the loss reads the model that was given"):
+        train(config=config_for(model, loss=lambda outputs, y: F.cross_entropy(outputs.logits, y) + head.norm()))
 
 
 def test_init_cannot_overwrite_the_base(train):

@@ -1,5 +1,7 @@
 """Makes instances of one run's model, all with the same initial weights."""
 
+import gc
+import weakref
 from collections.abc import Callable, MutableMapping
 from contextlib import suppress
 from functools import cached_property
@@ -40,6 +42,10 @@ class ModuleFactory:
         first = self._built()
         if has_adapter(first):  # too large to build again, and it keeps the precision that it was loaded in
             self._adopt(first)
+            held_by_the_user = weakref.ref(first)
+            del first
+            gc.collect()  # which frees its base, if another run has brought an equal one
+            self._given, self._convert = held_by_the_user(), False
             return
         second = self._built()
         # A user may give a module instead of a factory, or a factory that wraps one. That module must stay untouched.

@@ -26,6 +26,7 @@ from vmfl.engine.generators import private_generators
 from vmfl.engine.interface import Interface, logits_of, padding_keywords
 from vmfl.engine.losses import LOSSES, Loss, Metric, accuracy, classes_second, threshold
 from vmfl.engine.model import as_dense_reals, fixed_tensors
+from vmfl.engine.pretrained import is_from_transformers
 from vmfl.engine.python_state import faithful_copy
 from vmfl.simulation import labels, perplexity
 from vmfl.simulation.cache import Cache, digest, identity
@@ -220,6 +221,7 @@ class TaskDefinition:
             )
         self._check_built_in_scores()
         self._warn_of_unmasked_padding()
+        self._refuse_unshifted_labels()
         for name, metric in self.metrics(CPU).items():
             values, samples = self._trial(name, metric)
             if values.dim() and values.numel() % samples:
@@ -242,6 +244,15 @@ class TaskDefinition:
                 f"{self.name}: the sequences differ in length, and the model cannot tell the zeros that they are "
                 "padded with from data: give its forward a parameter named mask or lengths"
             )
+
+    def _refuse_unshifted_labels(self) -> None:
+        """A language model from transformers would shift them in its own loss. Here it would learn to copy."""
+        x, y = self.sample
+        if y.dim() != 2 or x.dim() != 2 or x.shape[1] < y.shape[1] or not self.arrays.classes:
+            return
+        repeats = (y >= 0).any() and ((x[:, : y.shape[1]] == y) | (y < 0)).all()
+        if repeats and is_from_transformers(self.factory(self.config).original):
+            raise VmflError("the labels repeat the inputs: give those as {'input_ids': ...} to predict the next token")
 
     def _check_built_in_scores(self) -> None:
         names = [given for given in self.settings.metrics.values() if isinstance(given, str) and given in SCORES]

@@ -22,6 +22,7 @@ from vmfl.engine.predictor import Predictor
 from vmfl.engine.step import Forward
 
 _ACTIVATIONS_PER_BASE = 2  # a chunk's forward pass may make this many times the bytes of the base
+_ROWS_A_SHAPE = 32  # oneDNN compiles and keeps a kernel for each shape, so the rows are rounded up
 
 
 class _FrozenLinear(torch.autograd.Function):
@@ -37,7 +38,17 @@ class _FrozenLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return product(gradient.flatten(0, -2), ctx.weight).unflatten(0, gradient.shape[:-1]), None, None
+        """Many rows have no gradient: padding, and in a classifier's last layer all positions but one."""
+        rows = gradient.flatten(0, -2)
+        is_live = (rows.amax(1) != 0) | (rows.amin(1) != 0)
+        count = (int(is_live.sum()) // _ROWS_A_SHAPE + 1) * _ROWS_A_SHAPE
+        if count >= len(rows):
+            result = product(rows, ctx.weight)
+        else:
+            live = is_live.argsort(descending=True, stable=True)[:count]
+            result = rows.new_zeros(len(rows), ctx.weight.shape[1])
+            result.index_copy_(0, live, product(rows.index_select(0, live), ctx.weight))
+        return result.unflatten(0, gradient.shape[:-1]), None, None
 
     @staticmethod
     def vmap(info: Any, axes: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, int]:
