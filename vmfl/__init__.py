@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from vmfl.algorithms.protocol import Algorithm as Algorithm
     from vmfl.algorithms.protocol import Phase as Phase
     from vmfl.algorithms.protocol import Reply as Reply
+    from vmfl.api import load as load
     from vmfl.api import resume as resume
     from vmfl.api import schedule as schedule
     from vmfl.api import sweep as sweep
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 _HOMES = {
-    **dict.fromkeys(("train", "schedule", "sweep", "resume"), "api"),
+    **dict.fromkeys(("train", "schedule", "sweep", "resume", "load"), "api"),
     **dict.fromkeys(("Policy", "Cohort", "Plan"), "policies.protocol"),
     **{"report": "reports", "score": "scoring", "choices": "config.catalog", "ServerRule": "aggregation.server"},
     **dict.fromkeys(("Algorithm", "Phase", "Reply"), "algorithms.protocol"),

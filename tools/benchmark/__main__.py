@@ -1,4 +1,4 @@
-"""Time vmfl and its peers on the same FedAvg workloads, each in a fresh process, and print a Markdown table.
+"""Time vmfl and its peers on the same workloads, each in a fresh process, and print a Markdown table.
 
 Exits with status 1 if a contender fails or its accuracy differs from the others'. A missed target does not.
 """
@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -22,11 +23,11 @@ import torch
 from . import ablation, models
 from .job import Job
 from .launch import OFFLINE, Failed, Run, launch, output_of, version
-from .report import Entry, problems, table
-from .workloads import TEST_SAMPLES, WORKLOADS, Workload, write_data
+from .report import PEERS, Entry, problems, table
+from .workloads import HEADLINE, METHODS, TEST_SAMPLES, WORKLOADS, Workload, write_data
 
-CONTENDERS = ("vmfl", "plain", "pfl", "flower")
-PEER_PACKAGES = {"pfl": ("pfl",), "flower": ("flwr", "ray")}
+CONTENDERS = ("vmfl", "plain", "pfl", "flower", "loop", "byzfl", "jax", "central")
+PEER_PACKAGES = {"byzfl": ("byzfl",), "pfl": ("pfl",), "flower": ("flwr", "ray"), "jax": ("jax",)}
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -35,7 +36,8 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("--device", choices=("cpu", "cuda"), default="cpu")
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), metavar="NAME", help="of %(choices)s")
-    add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, metavar="NAME", help="of %(choices)s")
+    add("--methods", nargs="+", choices=METHODS, default=["fedavg"], metavar="NAME", help="of %(choices)s")
+    add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS[:-2], metavar="NAME", help="of %(choices)s")
     add("--processes", nargs="+", type=int, default=[1, CORES], metavar="N", help="tried for pfl; the best is shown")
     add("--repeats", type=int, default=1, help="of vmfl and the fastest peer, in turn; the table shows medians")
     add("--rounds", type=int, help="instead of each workload's own; the first and last are not timed")
@@ -43,11 +45,13 @@ def parse() -> argparse.Namespace:
     add("--channels-last", action="store_true", help="give the peers their images and weights channels-last")
     add("--accelerations", action="store_true", help="instead of the peers: what each of vmfl's accelerations buys")
     add("--synthetic", action="store_true", help="use made-up data of the same shapes, and download nothing")
-    add("--peer-python", default=sys.executable, metavar="PATH", help="the interpreter that has pfl and Flower")
+    add("--peer-python", default=sys.executable, metavar="PATH", help="the interpreter that has pfl, Flower and JAX")
     add("--json", type=Path, metavar="FILE", help="write every run's figures here")
     args = parser.parse_args()
     if args.rounds is not None and args.rounds < 3:
         parser.error("--rounds must be at least 3")
+    if args.methods != ["fedavg"] and {*args.workloads} - {"mlp", "lenet"}:
+        parser.error("--methods other than fedavg are written for --workloads mlp lenet")
     if min(args.repeats, *args.processes) < 1:
         parser.error("--repeats and --processes must be at least 1")
     if args.device == "cuda" and not torch.cuda.is_available():
@@ -68,12 +72,17 @@ def obstacle(contender: str, peer_python: str) -> str:
     return ""
 
 
+def unwritten(contender: str, workload: Workload) -> str:
+    return "not written in JAX" if contender == "jax" and workload.name not in HEADLINE else ""
+
+
 def line_up(workload: Workload, args: argparse.Namespace, obstacles: dict[str, str]) -> list[Entry]:
-    counts = {"pfl": args.processes, "flower": [CORES]}
+    counts = {"pfl": args.processes, "loop": args.processes, "flower": [CORES]}
     precisions = {"vmfl": dict.fromkeys(("fp32", args.precision))}
     return [
-        Entry(contender, processes, precision, absent=absent)
+        Entry(contender, processes, precision, absent=absent or unwritten(contender, workload))
         for contender, absent in obstacles.items()
+        if contender in ("vmfl", *METHODS[workload.method].peers)
         # A process with no client only waits, and hangs pfl.
         for processes in sorted({min(count, workload.per_round) for count in counts.get(contender, [1])})
         for precision in precisions.get(contender, ["fp32"])
@@ -84,7 +93,7 @@ def turns(entries: list[Entry], repeats: int) -> Iterator[Entry]:
     """All of them once, and then again the two whose ratio counts."""
     yield from entries
     ours = [entry for entry in entries if (entry.contender, entry.precision) == ("vmfl", "fp32")]
-    peers = sorted((entry for entry in entries if entry.contender != "vmfl"), key=lambda entry: entry.rate)
+    peers = sorted((entry for entry in entries if entry.contender in PEERS), key=lambda entry: entry.rate)
     yield from (ours + peers[-1:]) * (repeats - 1)
 
 
@@ -106,6 +115,8 @@ def prepared(workload: Workload, args: argparse.Namespace) -> Iterator[Callable[
                     workload, entry.contender, data, init, Path(scratch), args.device, CORES,
                     entry.processes, entry.precision, args.channels_last, without,
                 )  # fmt: skip
+                if args.accelerations and args.device == "cuda":  # none of them leaves a trace in the process
+                    return Run(import_module(f"{__package__}.contenders.vmfl").run(job), wall_seconds=0, peak_bytes=0)
                 return launch(job, args.peer_python if entry.contender in PEER_PACKAGES else sys.executable)
 
         yield run
@@ -123,7 +134,7 @@ def measure(workload: Workload, entries: list[Entry], args: argparse.Namespace) 
             else:
                 entry.runs.append(run)
                 progress = f"{run.outcome.rate:,.0f}/s, {run.wall_seconds:.1f} s, accuracy {run.outcome.accuracy:.3f}"
-            print(f"{workload.name}, {entry.label}: {progress}", file=sys.stderr)
+            print(f"{workload.title}, {entry.label}: {progress}", file=sys.stderr)
 
 
 def print_gains(workloads: list[Workload], args: argparse.Namespace) -> None:
@@ -161,6 +172,11 @@ def conditions(args: argparse.Namespace) -> dict[str, str]:
 def main() -> int:
     args = parse()
     workloads = [replace(WORKLOADS[name], rounds=args.rounds or WORKLOADS[name].rounds) for name in args.workloads]
+    workloads = [
+        one if method == "fedavg" else replace(one, method=method, cpu_target=2, cuda_target=10)
+        for one in workloads
+        for method in args.methods
+    ]
     if args.accelerations:
         print_gains(workloads, args)
         return 0

@@ -9,8 +9,10 @@ from .workloads import CLASSES, Workload
 
 COLUMNS = (
     "Workload", "Contender", "Samples/s", "Spread", "Command s", "Peak MiB", "GPU MiB", "Accuracy",
-    "Over fastest peer", "Target",
+    "Over fastest peer", "Target", "Over JAX", "Over central",
 )  # fmt: skip
+PEERS = ("plain", "pfl", "flower", "loop", "byzfl")  # the simulators in PyTorch, which the target refers to
+YARDSTICKS = {"jax": "Over JAX", "central": "Over central"}  # each has a column of its own
 
 
 @dataclass
@@ -25,7 +27,7 @@ class Entry:
 
     @property
     def label(self) -> str:
-        if self.contender in ("pfl", "flower") and self.absent in ("", "failed"):
+        if self.contender in ("pfl", "flower", "loop") and self.absent in ("", "failed"):
             return f"{self.contender}, {self.processes} process{'es' * (self.processes > 1)}"
         return self.contender if self.precision == "fp32" else f"{self.contender} {self.precision}"
 
@@ -49,12 +51,12 @@ def tolerance(accuracy: float, test_samples: int) -> float:
 
 
 def problems(workload: Workload, entries: list[Entry]) -> list[str]:
-    found = [f"{workload.name}: {entry.label} failed" for entry in entries if entry.absent == "failed"]
-    if finished := [entry for entry in entries if not entry.absent]:
+    found = [f"{workload.title}: {entry.label} failed" for entry in entries if entry.absent == "failed"]
+    if finished := [entry for entry in entries if not entry.absent and entry.contender != "central"]:
         reference = next((entry for entry in finished if entry.contender == "plain"), finished[-1])
         allowed = tolerance(reference.accuracy, workload.test_samples)
         found += [
-            f"{workload.name}: {entry.label} reached {entry.accuracy:.3f}, "
+            f"{workload.title}: {entry.label} reached {entry.accuracy:.3f}, "
             f"not within {allowed:.3f} of {reference.accuracy:.3f} ({reference.label})"
             for entry in finished
             if not abs(entry.accuracy - reference.accuracy) <= allowed
@@ -79,23 +81,27 @@ def cells(entry: Entry) -> dict[str, str]:
 
 def rows(workload: Workload, entries: list[Entry], device: str) -> list[dict[str, str]]:
     """A row for each contender and precision, at its best number of processes."""
-    fastest = max((entry.rate for entry in entries if entry.contender != "vmfl"), default=0)
+    fastest = max((entry.rate for entry in entries if entry.contender in PEERS), default=0)
     target = workload.cuda_target if device == "cuda" else workload.cpu_target
     found = []
     for key in dict.fromkeys((entry.contender, entry.precision) for entry in entries):
         best = max((entry for entry in entries if (entry.contender, entry.precision) == key), key=lambda e: e.rate)
-        row = {"Workload": workload.name} | cells(best)
+        row = {"Workload": workload.title} | cells(best)
         if best.contender == "vmfl" and best.rate and fastest:
             row["Over fastest peer"] = f"{best.rate / fastest:.2f}x"
             if best.precision == "fp32":
                 row["Target"] = f"{target:g}x, {'met' if best.rate >= target * fastest else 'missed'}"
+        for other in entries if best.contender == "vmfl" and best.rate else ():
+            if other.contender in YARDSTICKS and other.rate:
+                row[YARDSTICKS[other.contender]] = f"{best.rate / other.rate:.2f}x"
         found.append(row)
     return found
 
 
 def table(results: dict[Workload, list[Entry]], device: str) -> str:
-    columns = [column for column in COLUMNS if column != "GPU MiB" or device == "cuda"]
+    found = [row for workload, entries in results.items() for row in rows(workload, entries, device)]
+    filled = {column for row in found for column in row} - ({"GPU MiB"} if device == "cpu" else set())
+    columns = [column for column in COLUMNS if column in filled]
     lines = [columns, ["---"] * 2 + ["---:"] * (len(columns) - 2)]
-    for workload, entries in results.items():
-        lines += [[row.get(column, "") for column in columns] for row in rows(workload, entries, device)]
+    lines += [[row.get(column, "") for column in columns] for row in found]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,6 +43,27 @@ class Workload:
     cuda_target: float = 10
     samples: int | None = None  # of the training set; None for all
     test_samples: int = TEST_SAMPLES
+    method: str = "fedavg"  # of METHODS
+
+    @property
+    def title(self) -> str:
+        return self.name if self.method == "fedavg" else f"{self.name}, {self.method}"
+
+
+class Method(NamedTuple):
+    settings: dict[str, Any]  # vmfl's
+    peers: tuple[str, ...]  # the contenders that run it
+
+
+CLIP, NOISE, FAULTY = 1.0, 0.1, 10
+METHODS = {
+    "fedavg": Method({}, ("plain", "pfl", "flower", "jax", "central")),
+    "scaffold": Method({"algorithm": "scaffold"}, ("loop",)),
+    "moon": Method({"algorithm": "moon"}, ("loop",)),
+    "ditto": Method({"algorithm": "ditto"}, ("loop",)),
+    "private": Method({"privacy": {"clip": CLIP, "noise": NOISE}}, ("pfl",)),
+    "trimmed-mean": Method({"aggregator": {"name": "trimmed-mean", "f": FAULTY}}, ("byzfl",)),
+}
 
 
 WORKLOADS = {
@@ -65,6 +87,7 @@ WORKLOADS = {
         Workload("distilbert_lora", text.TEXT, 100, 32, 1, 4, 0, 0.1, 4, cpu_target=1.5, samples=800, test_samples=200),
     )
 }
+HEADLINE = ("logreg", "mlp", "lenet", "cnn", "pfl_cnn")  # plain chains of layers, which are written in JAX too
 
 
 def made_up(source: Source, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -102,4 +125,7 @@ def write_data(workload: Workload, path: Path, synthetic: bool) -> None:
         x, y, x_test, y_test = arrays.x_train, arrays.y_train, arrays.x_test, arrays.y_test
     train, test = rng.permutation(total), rng.permutation(len(y_test))[: workload.test_samples]
     owners = np.repeat(np.arange(workload.clients), client_sizes(workload, total, rng))
-    np.savez(path, x_train=x[train], y_train=y[train], x_test=x_test[test], y_test=y_test[test], client_train=owners)
+    owned = {"client_train": owners}
+    if workload.method == "ditto":  # which scores each client's own model
+        owned["client_test"] = np.arange(len(test)) % workload.clients
+    np.savez(path, x_train=x[train], y_train=y[train], x_test=x_test[test], y_test=y_test[test], **owned)

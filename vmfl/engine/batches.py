@@ -10,7 +10,7 @@ from torch import Tensor
 from vmfl.data.feed import Feed, upload
 from vmfl.engine.lanes import Lanes, shuffles, step_keys
 from vmfl.engine.step import Batch
-from vmfl.utils.ragged import counting, starts
+from vmfl.utils.ragged import counting, ranges, starts
 
 _BLOCK_BYTES = {"cpu": 2**21, "cuda": 2**27}  # of samples that are decoded at once
 
@@ -46,7 +46,7 @@ def lay_out(lanes: Lanes, batch_size: int, *, pad: bool, fewest_rows: int, few_s
     order, sample_keys = shuffles(lanes, epochs)
 
     # An entry for each lane of each step: how many real samples it has there, and where they begin in `order`.
-    at_work = len(lanes) - np.searchsorted(lanes.steps[::-1], np.arange(lanes.steps[0]), side="right")
+    at_work = lanes.at_work(np.arange(lanes.steps[0]))
     step, lane = counting(np.minimum(round_up(at_work, 2), len(lanes)) if pad and few_shapes else at_work)
     finished = step >= lanes.steps[lane]
     epoch, batch = np.divmod(np.where(finished, 0, step), per_epoch[lane])
@@ -63,15 +63,18 @@ def lay_out(lanes: Lanes, batch_size: int, *, pad: bool, fewest_rows: int, few_s
     if pad:
         rows = np.maximum(np.full_like(rows, rows.max()) if few_shapes else rows, 2)
 
-    entry, row = counting(np.repeat(rows, width))
-    is_real = row < real[entry]
-    source = begin[entry] + row * is_real
+    # An entry for each row. Padding repeats its batch's first sample.
+    rows_each = np.repeat(rows, width)
+    source = ranges(begin, rows_each)
+    share = np.repeat((1 / np.maximum(real, 1)).astype(np.float32), rows_each)
+    padding = ranges(starts(rows_each) + real, rows_each - real)
+    source[padding], share[padding] = np.repeat(begin, rows_each - real), 0
     return BatchLayout(
         calls=np.stack([step[heads], lane[heads], lane[heads] + width, rows], 1),
         step_keys=step_keys(lanes.key[lane], step),
-        lane=lane[entry],
+        lane=np.repeat(lane, rows_each),
         item=order[source],
-        share=(1 / np.maximum(real, 1)).astype(np.float32)[entry] * is_real,
+        share=share,
         sample_keys=sample_keys[source],
     )
 
@@ -114,11 +117,17 @@ def targets(feed: Feed, lanes: Lanes, lane: np.ndarray, rows: np.ndarray) -> Ten
 
 
 def gather(
-    feed: Feed, lanes: Lanes, layout: BatchLayout, inputs: Inputs, may_join: np.ndarray | None = None
+    feed: Feed,
+    lanes: Lanes,
+    layout: BatchLayout,
+    inputs: Inputs,
+    may_join: np.ndarray | None = None,
+    stretch: np.ndarray | None = None,
 ) -> Iterator[tuple[np.ndarray, Batch]]:
     """Each call with its batch. The inputs are fetched a block at a time, so that they stay in the cache.
 
     Neighbouring calls for which `may_join` [calls] is true come together, with their batches end to end.
+    So do neighbours that have the same number in `stretch` [calls].
     """
     if not len(layout.calls):
         return
@@ -126,6 +135,8 @@ def gather(
     entries = (high - low) * rows
     block = starts(entries) // max(1, _BLOCK_BYTES.get(feed.device.type, 2**21) // inputs.bytes_each)
     joined = np.zeros(len(block) - 1, bool) if may_join is None else may_join[1:] & may_join[:-1]
+    if stretch is not None:
+        joined |= np.diff(stretch) == 0
     heads = np.flatnonzero(np.r_[True, (np.diff(block) > 0) | ~joined])
     calls = [layout.calls[first:last] for first, last in pairwise([*heads.tolist(), None])]
     sizes, widths = (np.add.reduceat(counts, heads).tolist() for counts in (entries, high - low))

@@ -35,7 +35,15 @@ class SavedRun:
 
     @property
     def scored_on(self) -> str:
-        return scored_on(self.config)
+        return scored_on(self.config, self.summary)
+
+    def is_personalised(self, task: str) -> bool:
+        """Whether the task was scored with each client's own model."""
+        return bool(self.summary.get("personalised", {}).get(task))
+
+    def data_of(self, task: str) -> str:
+        """The data that this task's scores come from."""
+        return scored_on(self.config, self.summary, task)
 
     @property
     def lost(self) -> bool:
@@ -45,7 +53,8 @@ class SavedRun:
     def omission(self, at: int | None) -> str | None:
         """Why the run is left out of means read at round `at` (None: at the end), or None if it counts."""
         if self.status == "finished":
-            return None if self.rounds >= (at or self.config["rounds"]) else "too short"
+            end = self.rounds if self.summary.get("ended_early") else self.config["rounds"]
+            return None if self.rounds >= (at or end) else "too short"
         return None if at and self.status in ("running", "stopped") and self.rounds >= at else self.status
 
 
