@@ -79,12 +79,18 @@ def _one_samples_inputs(x: Any) -> dict[Name, np.ndarray]:
 
 def as_inputs(x: Any, y: Any, source: str) -> np.ndarray | Inputs:
     """The inputs of all samples: one array, a list of sequences, or a dict or a tuple of those. `y` has the labels."""
-    may_be_several = isinstance(x, tuple) and np.iterable(y) and not (len(x) == len(y) > _MOST_IN_A_TUPLE)
-    if may_be_several and any(np.iterable(one) and len(one) == len(y) for one in x):
+    samples = _length(y)
+    may_be_several = isinstance(x, tuple) and not len(x) == samples > _MOST_IN_A_TUPLE
+    if may_be_several and samples and samples in map(_length, x):
         x = dict(enumerate(x))
     if isinstance(x, Mapping):
         return gathered({name: as_sequences(one, f"{source}, input {name!r}") for name, one in x.items()}, source)
     return alone(as_sequences(x, source), source)
+
+
+def _length(values: Any) -> int:
+    """0 for a single number."""
+    return len(values) if isinstance(values, Sized) and getattr(values, "ndim", 1) else 0
 
 
 def as_sequences(values: Any, source: str) -> np.ndarray:
