@@ -13,6 +13,7 @@ from vmfl.engine.own_scorer import rows_of
 from vmfl.simulation.batchnorm import published_weights
 from vmfl.simulation.engines import Engines
 from vmfl.simulation.evaluation import client_means, sample_scores
+from vmfl.simulation.perplexity import with_perplexity
 from vmfl.simulation.personal import personal_scores
 from vmfl.simulation.records import Played
 from vmfl.simulation.run import Run
@@ -102,6 +103,7 @@ def _with_task(played: Sequence[Played], number: int, engines: Engines) -> list[
             table = np.stack([by_client.get(name, np.full(len(run.sizes), np.nan)) for name in ("accuracy", "loss")])
             scored = one.state.client_scores | {number: torch.from_numpy(table)}
             one = one._replace(state=one.state.but(client_scores=scored))
+        row = with_perplexity(row, task.arrays)
         results.append(one._replace(row=one.row | {f"{task.name}/{name}": value for name, value in row.items()}))
     return results
 
