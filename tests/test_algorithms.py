@@ -49,6 +49,8 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
         (toy([0, 4], algorithm={"name": "feddyn", "alpha": 1}, local=HALF, rounds=2), 2),
         (toy([0], start=[1.0], algorithm={"name": "fedsam", "rho": 0.1}, local=HALF), 0.45),
         (toy([4], algorithm={"name": "fedprox", "mu": 1}, local=HALF | {"epochs": 2}), 2),
+        # The updates are 4 and 3, so the averages are 1 and 0.75 x 1 + 0.25 x 3.
+        (toy([4], algorithm={"name": "client-momentum", "beta": 0.75}, rounds=2), 1 + 1.5),
         # The losses are 2 and 8, so the step is (2 x 2 + 8 x 4) / ((4 + 2) + (16 + 8)).
         (toy([2, 4], algorithm="qfedavg"), 1.2),
     ],
@@ -213,6 +215,29 @@ def test_limits_that_are_another_algorithm(train, one, other):
     found, expected = (train({"algorithm": given, "eval.holdout": 0.25}) for given in (one, other))
     np.testing.assert_allclose(found.clients["loss"], expected.clients["loss"], rtol=1e-4)
     assert found.final["accuracy"] == approx(expected.final["accuracy"])
+
+
+@pytest.mark.accelerations
+@pytest.mark.parametrize("name", ["moon", "fednova", "fedper", "fedrep", "ditto"])
+@pytest.mark.parametrize("epochs", [1, 30])
+def test_wide_layers_keep_their_fast_forms(train, name, epochs, caplog):
+    """Few samples share a layer's weights, and many epochs go into its span."""
+    x = torch.randn(120, 300, generator=torch.Generator().manual_seed(0))
+    torch.manual_seed(0)
+    task = {"data": (x, x[:, :3].argmax(1)), "model": nn.Sequential(nn.Linear(300, 64), nn.Tanh(), nn.Linear(64, 3))}
+    config = {
+        "clients": 6,
+        "per_round": 4,
+        "rounds": 2,
+        "partition": "iid",
+        "eval": {"holdout": 0.2},
+        "tasks": {"t": task},
+    }
+    config |= {"algorithm": name, "device": "cpu", "local": {"batch_size": 5, "epochs": epochs}}
+    found = train(config=config)
+    assert_same_run(found, train({"engine.fast": False}, config), atol=1e-5)
+    assert "shared_weights" in found.summary["audit"]["t"]["accelerations"] or epochs > 1
+    assert not caplog.records
 
 
 def test_bytes_count_what_is_sent_and_take_time(train):
