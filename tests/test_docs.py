@@ -1,6 +1,7 @@
 """The manual, followed block by block, on small stand-ins for the data that it names and for two rounds at most."""
 
 import argparse
+import inspect
 import json
 import pickle
 import re
@@ -11,6 +12,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import yaml
 from PIL import Image
@@ -20,7 +22,7 @@ from vmfl.cli import main
 from vmfl.config import grid, loading
 from vmfl.config.schema import CHOICES, Config, Local, Task
 from vmfl.engine.fast import ACCELERATIONS
-from vmfl.policies import POLICIES
+from vmfl.policies import POLICIES, protocol
 
 ROOT = Path(__file__).parent.parent
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
@@ -104,6 +106,19 @@ def test_a_page_can_be_followed(page, stand_ins, monkeypatch):
             assert language == "sh"
             for line in code.splitlines():
                 follow(line, monkeypatch)
+    if page == "tutorial.md":
+        check_the_tutorials_table(Path("runs/study"))
+
+
+def check_the_tutorials_table(sweep):
+    """Each of the three methods shows the test accuracy of the rate that did best on the hold-outs."""
+    runs, table = pd.read_csv(sweep / "results.csv"), pd.read_csv(sweep / "report/table.csv")
+    means = runs.groupby(["algorithm", "local.lr"])[["accuracy", "digits/test_accuracy"]].mean()
+    best = means.loc[means.groupby("algorithm")["accuracy"].idxmax(), "digits/test_accuracy"]
+    shown = table[table["metric"] == "test_accuracy"].set_index("method")["mean"]
+    assert len(runs) == 36 and sorted(shown.index) == ["fedavg", "scaffold", "tailwind.py:Tailwind"]
+    assert shown.to_dict() == pytest.approx(best.droplevel("local.lr").to_dict())
+    assert "Tailwind" in (sweep / "report/main-table.tex").read_text("utf-8")
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -129,6 +144,20 @@ def test_every_method_and_its_settings_are_documented(key):
     page = PAGES["algorithms.md" if key == "algorithm" else "updates.md"].read_text("utf-8")
     words = [word for name, choice in CHOICES[key][2].items() for word in (name, *choice.model_fields)]
     assert not [word for word in words if f"`{word}" not in page]
+
+
+@pytest.mark.parametrize("record", ["View", "Cohort", "Feedback", "Samples", "Plan", "Updates"])
+def test_every_field_that_a_policy_meets_is_documented(record):
+    section = re.search(rf"^## [^\n]*{record}\n(.*?)^## ", PAGES["own-policies.md"].read_text("utf-8"), re.S | re.M)[1]
+    first_column = "".join(re.findall(r"^\| (`.*?) \|", section, re.M))
+    assert set(re.findall(r"`(\w+)", first_column)) == set(getattr(protocol, record)._fields)
+
+
+def test_every_helper_for_policies_is_documented():
+    functions = inspect.getmembers(vmfl.tools, inspect.isfunction)
+    names = {name for name, function in functions if function.__module__ == vmfl.tools.__name__}
+    section = PAGES["own-policies.md"].read_text("utf-8").partition("## Helpers")[2]
+    assert set(re.findall(r"^\| `(\w+)\(", section, re.M)) == names
 
 
 def test_imports_go_down_the_architectures_table():

@@ -12,6 +12,8 @@ from vmfl.engine.predictor import Predictor
 
 
 class Claim(NamedTuple):
+    """The lanes of a round that an acceleration wants to train in its own way, and how to cut them into chunks."""
+
     lanes: np.ndarray  # [lanes] bool
     sorting: Sorting  # for all lanes; only the entries of the claimed ones count
 

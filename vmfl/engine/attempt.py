@@ -1,4 +1,8 @@
-"""One try at training a task's lanes for a round: the work to hand to the workers, and the sums that it leaves."""
+"""One try at training a task's lanes for a round.
+
+An attempt cuts the lanes into pieces of work for the workers, and adds up their updates. If it raises an error or fails
+its audit, `trainer.py` makes another attempt on a lower level.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -55,7 +59,7 @@ class Problem(NamedTuple):
 
     text: str
     out_of_memory: bool = False
-    acceleration: str | None = None  # that has owned up to it
+    acceleration: str | None = None  # the one that said it cannot run this model
 
 
 class Attempt:

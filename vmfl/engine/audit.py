@@ -166,7 +166,10 @@ class Audit:
 
 
 def _audited_chunks(tasks: Sequence[ChunkTask], lanes: Lanes) -> Iterator[Lanes]:
-    """The most ragged of these tasks' lanes, cut short, in chunks that the tasks' trainer can take."""
+    """Pick the lanes to audit, and cut them down to a few steps, in chunks that the tasks' trainer can take.
+
+    Lanes with uneven batches are preferred, since padding is where a fault is most likely to show.
+    """
     trainer, batch_size = tasks[0].trainer, tasks[0].trainer.extent.batch_size
     index = np.concatenate([task.lanes for task in tasks])
     kind = np.concatenate([np.full(len(task.lanes), task.kind) for task in tasks])

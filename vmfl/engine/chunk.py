@@ -1,4 +1,7 @@
-"""Take one chunk of lanes through all its steps. The fields and methods here are what accelerations may replace."""
+"""Take one chunk of lanes through all its steps. A chunk is the lanes that train at once.
+
+Accelerations work by replacing the fields and methods of the classes here.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -42,7 +45,8 @@ class Chunk:
         return batch
 
     def changes(self) -> Mapping[str, Change]:
-        """Once the steps are done. It uses up `state`."""
+        """Each tensor's trained minus starting value. Call it once, after the last step, since it overwrites `state`.
+        """
         moved = {name: weight.sub_(self._start_of(name)) for name, weight in self.state.weights.items()}
         return dense_changes(moved, self.trainer.step.forward.model.params)
 
@@ -63,7 +67,7 @@ class StepLoop:
 
 
 def some_lanes(state: LaneState, low: int, high: int) -> LaneState:
-    """A view, so that a step on it updates `state`."""
+    """The state of some of the lanes. It is a view, so a step on it updates `state`."""
     return map_tensors(lambda tensor: tensor[low:high], state)
 
 

@@ -17,7 +17,10 @@ from vmfl.utils.nested import map_tensors, tensors_in, with_tensors
 
 @dataclass(frozen=True, eq=False)
 class Hooks:
-    """Each gets the lane's parameters and its notes first. Those that are None leave the step as it is."""
+    """The functions that an algorithm adds to a step. A hook that is None leaves the step as it is.
+
+    Each is called with the lane's parameters and its notes, and then with the arguments that its comment lists.
+    """
 
     loss: Callable[..., Tensor] | None = None  # (..., x, y, losses, the pass, a function for other passes) -> losses
     second_pass: Callable[..., Mapping[str, Tensor]] | None = None  # (..., gradients) -> where to take them again
@@ -34,12 +37,18 @@ class Hooks:
         return bool(self.second_pass or self.correct or not self.simple_loss)
 
     def leaves_alone(self, name: str) -> bool:
-        """Whether this parameter starts as its group's, and only the optimiser then reads or moves it."""
+        """Whether the algorithm has nothing to do with this parameter.
+
+        That is, the lanes start from their group's value of it, and only the optimiser then reads or changes it.
+        """
         return not (self.nudge or self.needs_gradients or name in self.own_starts)
 
 
 class Own(NamedTuple):
-    """What the lanes of a chunk have of their own. Every tensor is [lanes, ...], or [1, ...] if all have the same."""
+    """The tensors that each lane of a chunk has for itself, and does not take from the global model.
+
+    Every tensor is [lanes, ...], or [1, ...] if all lanes have the same.
+    """
 
     weights: Mapping[str, Tensor] = {}  # to start from, in place of their groups'
     anchor: Mapping[str, Tensor] = {}  # what the proximal term pulls towards, in place of the start

@@ -1,4 +1,7 @@
-"""The hook through which rules replace the torch functions that a model's forward pass calls."""
+"""Replace some torch functions while a model's forward pass runs, without changing the model.
+
+A *rule* says which functions to replace, and by what. One rule, for example, makes `F.dropout` draw from a lane's key.
+"""
 
 import types
 from collections.abc import Callable, Mapping

@@ -1,4 +1,7 @@
-"""Dropout and its kin, drawn from a lane's key: the same masks alone or stacked, on any device."""
+"""Dropout and other random layers, with their random numbers computed from a lane's key.
+
+A client thus gets the same masks whether it trains alone or stacked, and on any device.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -14,7 +17,11 @@ from vmfl.utils import keys
 
 
 def keyed_noise(key: Tensor) -> Rule:
-    """A rule for one forward pass. An element's draw depends on its index and not on the shape, so not on padding."""
+    """The rule that replaces the random functions in one forward pass.
+
+    An element's random number depends on its index and not on the tensor's shape. So padding a batch does not change
+    it.
+    """
     draws = itertools.count()
 
     def counters(shape: Sequence[int]) -> Tensor:

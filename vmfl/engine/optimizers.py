@@ -32,7 +32,10 @@ Gradient = Tensor | UnbuiltGradient
 
 @dataclass(frozen=True)
 class Optimizer:
-    """Which terms any lane uses. A lane that does without one has 0 for its hyper-parameter."""
+    """The optimiser of a chunk, with every term (such as momentum) that at least one of its lanes uses.
+
+    A lane that does not use a term has 0 for that term's hyper-parameter.
+    """
 
     adam: bool = False
     momentum: bool = False

@@ -40,7 +40,11 @@ def rows_of(tensors: Tensors) -> Models:
 
 
 class OwnScorer:
-    """Clients of similar size are padded to one. If that gives other outputs than the plain module, it uses that."""
+    """Scores each client's model on that client's samples.
+
+    Clients of similar size are padded to the same size, and scored in one pass through vmap. If that gives other
+    outputs than the plain module does, the plain module is used instead.
+    """
 
     def __init__(self, evaluator: Evaluator) -> None:
         self.evaluator, self.trainer = evaluator, evaluator.trainer

@@ -1,4 +1,4 @@
-"""A fast path: the stacked step of one task, with some accelerations plugged in."""
+"""A *fast path* is one task's stacked step, with some accelerations plugged in. It decides how lanes become chunks."""
 
 from collections.abc import Collection
 from dataclasses import replace

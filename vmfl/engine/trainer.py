@@ -35,7 +35,10 @@ log = logging.getLogger("vmfl")
 
 @dataclass(frozen=True)
 class Execution:
-    """How a task is trained, which its rounding depends on. It is saved with a run, and a resume goes on with it."""
+    """How a task is trained: on which level, with which accelerations, and in chunks of what size.
+
+    These choices change the rounding. So they are saved with a run, and a resume goes on with the same ones.
+    """
 
     width: int | None = None  # lanes in a chunk; None to fit the device
     without: tuple[str, ...] = ()  # the accelerations that are switched off

@@ -1,4 +1,7 @@
-"""What a chunk of lanes has learned, and how that is folded into weighted sums."""
+"""The updates of a chunk's lanes, and how they are added to weighted sums.
+
+There is one sum for each *group*: the lanes that started from the same weights, usually those of one run.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -132,7 +135,10 @@ class Folded(NamedTuple):
 
 
 def fold(lanes: Lanes, trained: TrainedChunk, norms: bool, sample_losses: bool) -> Folded:
-    """Reduce a chunk to sums and a few numbers for each lane, so that memory follows the chunk and not the cohort."""
+    """Reduce a chunk to its weighted sums and a few numbers for each lane.
+
+    The lanes' weights can then be freed, so memory depends on the size of a chunk and not on that of the cohort.
+    """
     updates, losses, device = trained.updates, trained.losses, trained.losses.device
     counts = np.bincount(trained.lane, minlength=len(lanes))
     samples, weight, power = upload(np.array([counts, lanes.weight, lanes.loss_power], float), device)

@@ -1,4 +1,8 @@
-"""What clients do before and after the steps of one phase: for a chunk of lanes at a time, among the engine's work."""
+"""What clients do before and after the steps of one phase of local training.
+
+Before the steps, a client gets its stored state and private tensors, and its algorithm's `start` runs. After them come
+the algorithm's `finish`, then faults and compression. The engine calls all this for one chunk of lanes at a time.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -35,7 +39,11 @@ class _Before(NamedTuple):
 
 @dataclass(frozen=True)
 class ClientRound:
-    """The engine's `Around`. The runs of a stack have methods that differ only in what the lanes carry as numbers."""
+    """This file's work, in the form that the engine calls: see `Around`.
+
+    One object serves all runs of a stack. Their methods differ only in numbers that each lane carries, such as
+    FedProx's mu.
+    """
 
     method: Method
     phase: int

@@ -58,7 +58,10 @@ class ClientStore:
             self._row[clients], self._owner[rows] = rows, clients
 
     def read(self, entry: str, clients: np.ndarray) -> list[tuple[np.ndarray, list[Tensor]]]:
-        """Nothing, or one pair: the positions of those `clients` that have a row, staged or not, and their tensors."""
+        """What is stored for those of `clients` that have a row, whether it is committed or only staged.
+
+        The result is empty if none has one. Otherwise it has one pair: their positions in `clients`, and their tensors.
+        """
         rows = self._row[clients].astype(np.int64)
         if self._staged:
             staged, new_rows = self._staged

@@ -16,7 +16,10 @@ _COLUMNS = "fpc_inter", "fpc_intra", "fpc_mean", "coverage"
 
 
 def with_fairness(played: Sequence[Played], totals: Sequence[Totals], constants: Constants) -> list[Played]:
-    """The same wait for the device also tells whose parameters are no longer finite."""
+    """Add the FPC figures to each run's row, and mark the runs whose parameters are no longer finite.
+
+    The two are done together so that a GPU is waited for only once.
+    """
     groups = grouped(played, lambda one: clients if (clients := len(one.run.sizes)) <= MOST_CLIENTS else -id(one))
     tables, sums = on_host(([_figures(group, constants) for group in groups], [one.sums for one in totals]))
     pairs = (pair for one, own in zip(totals, sums, strict=True) for pair in zip(one.runs, own, strict=True))

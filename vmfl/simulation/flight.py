@@ -1,8 +1,10 @@
-"""A round of an asynchronous server: the simulated clock runs until some task's buffer is full.
+"""A round of an asynchronous server: the simulated clock runs until some task has enough updates for a step.
 
-How long a client takes does not depend on what it learns. So clients are trained only when their updates are used, all
-in one stack, each from the version of the model that it downloaded. Until then, `State.flight` holds only their jobs
-and those versions. A client whose update has arrived is idle again once the server has used it.
+How long a client takes does not depend on what it learns. So vmfl can put off a client's training until the round that
+uses its update. All clients of that round then train at once, each from the version of the model that it downloaded.
+
+Until then a client is *in flight*, and `State.flight` holds only its job and that version of the model. A client whose
+update has arrived is idle again once the server has used it.
 """
 
 import heapq

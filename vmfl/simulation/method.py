@@ -34,7 +34,10 @@ def keeps_rows(rules: TaskRules) -> bool:
 
 
 class Method:
-    """The model is built only when something about it is asked for, which `vmfl schedule` seldom does."""
+    """One task's algorithm, compression and fault, together with its model.
+
+    The model is built only when something about it is asked for, which `vmfl schedule` seldom does.
+    """
 
     def __init__(self, rules: TaskRules, model: Callable[[], Model]) -> None:
         self.rules, self.algorithm, self._model = rules, rules.algorithm, model
@@ -149,7 +152,7 @@ class Method:
 
     @cached_property
     def server_state(self) -> Any:
-        """An example, which gives the state its form."""
+        """An example of the server's state. Only its names and shapes matter."""
         return self._example.server if self.has("init_server") else {}
 
     def first_server_state(self, weights: Weights) -> list[Tensor]:
@@ -159,12 +162,12 @@ class Method:
 
     @cached_property
     def client_state(self) -> Any:
-        """An example."""
+        """An example of a client's state. Only its names and shapes matter."""
         return self._example.state
 
     @cached_property
     def reply(self) -> Reply:
-        """An example."""
+        """An example of a client's reply. Only its names and shapes matter."""
         if not self.has("finish"):
             return Reply(Params())
         client = self._example
@@ -177,7 +180,7 @@ class Method:
 
     @cached_property
     def client_bytes(self) -> int:
-        """That are kept for each client that has trained."""
+        """The memory that is kept for each client that has trained."""
         own = self._bytes(self.model.dtypes) * self.has_own_model + self._bytes(self.private)
         left_out = self.shared_size * self.model.dtype.itemsize if self.compression and self.compression.feedback else 0
         return own + left_out + _size(self.reply.state)

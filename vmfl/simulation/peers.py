@@ -1,4 +1,8 @@
-"""Peers are runs whose policy decides for them all in one call, through `vmap`. Any other run is its own only peer."""
+"""Let one call of a policy decide for several runs of a sweep, through `vmap`.
+
+Runs that can share such a call are *peers*. They have the same policy, which must set `takes_stacks`, and the same
+numbers of clients, slots and rounds. Any other run forms a group of peers by itself.
+"""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -55,7 +59,8 @@ class PeerKey(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Peers:
-    """With several runs, every tensor has a first axis for them."""
+    """Some peers, with their view and their policy's state. With several runs, every tensor has a first axis for them.
+    """
 
     runs: Sequence[Run]
     view: View

@@ -28,7 +28,8 @@ class Trainees(NamedTuple):
 
 
 def lanes_of(parts: Sequence[Trainees], task: int) -> Lanes:
-    """For the runs' whole local work, run after run, with a group for each run."""
+    """A lane for each client, with its run's whole local work. The lanes go run after run, and each run is one group.
+    """
     counts, name = [len(part.clients) for part in parts], parts[0].run.tasks[task].name
     indexes, settings = (
         [part.run.population.training[task] for part in parts],
@@ -76,7 +77,10 @@ def _flipped(part: Trainees, task: int) -> np.ndarray:
 
 
 def in_phase(lanes: Lanes, runs: Sequence[Run], counts: Sequence[int], task: int, number: int) -> Lanes:
-    """The runs' `counts` lanes, with that phase's steps and pull. Each phase on one model has shuffles of its own."""
+    """The same lanes, with the steps and the pull of one phase. `counts` says how many lanes each run has.
+
+    Each phase on one model shuffles the samples in its own way.
+    """
     phases = runs[0].methods[task].phases
     own, shared = [run.methods[task].phases[number] for run in runs], phases[number].model == "shared"
     epochs = np.repeat([phase.epochs or 0 for phase in own], counts)

@@ -17,7 +17,11 @@ if TYPE_CHECKING:
 
 
 class PrivateSums:
-    """All tasks have the same noise, and a client trains at most one a round. So a round is one Gaussian mechanism."""
+    """Adds the noise, and keeps the account of epsilon.
+
+    All tasks have the same noise, and a client trains at most one task a round. So a whole round counts as one release
+    of a sum with Gaussian noise.
+    """
 
     def __init__(self, config: Config, population: Population) -> None:
         assert config.privacy and config.clients

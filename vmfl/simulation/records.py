@@ -49,7 +49,7 @@ class Assignment(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """What is kept of some clients' replies, apart from the sums."""
+    """The parts of some clients' replies that are kept for each client, and not only as a sum."""
 
     members: np.ndarray  # their positions in the cohort
     tensors: Mapping[str, list[Tensor]]  # by entry, as `ClientRound` makes them: [members, ...]
@@ -98,7 +98,7 @@ class Totals(NamedTuple):
 
 
 def given(value: np.ndarray | None, default: Any) -> Any:
-    """An entry of a plan."""
+    """An entry of a policy's plan, or `default` if the policy left it out."""
     return default if value is None else value
 
 

@@ -170,7 +170,7 @@ def _weighted(by_client: Mapping[str, np.ndarray], weights: np.ndarray) -> dict[
 
 
 def _spread(by_client: Mapping[str, np.ndarray], index: ClientIndex) -> dict[str, float]:
-    """Of the clients' accuracies. `pooled` counts every held-out sample the same."""
+    """How the clients' accuracies vary. `pooled` is the accuracy over all their held-out samples together."""
     if "accuracy" not in by_client:
         return {}
     means, sizes = by_client["accuracy"][index.sizes > 0], index.sizes[index.sizes > 0]

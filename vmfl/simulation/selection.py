@@ -29,7 +29,7 @@ def probed(run: Run, engines: Engines) -> Probed:
 
 
 def assign(together: Sequence[Probed], constants: Constants, engines: Engines) -> list[Assignment]:
-    """For some peers: select, let the policy shape the local work, and run the clock."""
+    """Select the cohorts of some peers, let their policy plan the local work, and run the simulated clock."""
     runs = [one.run for one in together]
     if runs[0].config.asynchrony:
         return [next_arrivals(*together[0])]
@@ -53,7 +53,11 @@ Members = tuple[np.ndarray, np.ndarray, np.ndarray, Any]  # on the host: the sea
 
 
 def _in_seats(peers: Peers) -> tuple[Cohort, list[Members]]:
-    """For a policy that takes stacks. This is the one place where it waits for the device."""
+    """Select and plan for all peers at once, with a `PaddedPolicy` that sets `takes_stacks`.
+
+    Its cohort has a fixed number of seats, of which the empty ones are dropped here. This is the one place where such a
+    policy waits for the device.
+    """
     policy: Any = peers.runs[0].policy
 
     def decide(state: Any, view: View, key: Key) -> tuple[Cohort, Plan]:
@@ -72,7 +76,7 @@ def _in_seats(peers: Peers) -> tuple[Cohort, list[Members]]:
 
 
 def _checked(peers: Peers, one: Probed, engines: Engines) -> tuple[Cohort, list[Members], Samples | None]:
-    """For any other policy, of which nothing is taken on trust."""
+    """Select and plan for one run, with any other policy. It may be the user's, so all that it returns is checked."""
     run, state, view = one.run, peers.policy_state, peers.view
     key = Key(run.key("select"), run.device)
     with checks.unchanged(view):
@@ -96,7 +100,7 @@ def _work(run: Run, clients: np.ndarray, tasks: np.ndarray, plan: Any) -> Work:
 
 
 def _assignment(selection: Selection, plan: Any, work: Work, timeline: Timeline, losses: Samples | None) -> Assignment:
-    """Only clients that will complete are trained."""
+    """Work out the models that the clients start from. Only the clients that will complete are trained."""
     run, state, tasks = selection.run, selection.state, work.tasks
     sent, group = {}, given(plan.group, 0 * tasks)
     has_groups = plan.group is not None or run.policy.overrides(Policy, "send")

@@ -1,4 +1,6 @@
-"""From the cohorts of a round to the engine's lanes, and back."""
+"""The training stage of a round: turn the cohorts into lanes, have the engine train them, and give each run its
+results.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

@@ -1,4 +1,8 @@
-"""From inside one lane's forward pass, reach the tensors of all lanes, to run a layer in another way than vmap does."""
+"""A way out of `vmap` for one layer.
+
+Inside `vmap`, code sees the tensors of one lane. `all_lanes` hands a function the real tensors behind them, which have
+an axis for the lanes. An acceleration can then run that layer in its own way.
+"""
 
 from typing import Any
 

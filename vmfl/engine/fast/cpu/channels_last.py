@@ -1,7 +1,10 @@
-"""Image layers with the lanes folded into the channels, channels-last throughout.
+"""Run image layers on all lanes at once, with the channels as the last axis in memory.
 
-vmap's own rules put the lanes beside the channels for a convolution and beside the batch for pooling, and so copy
-every activation between the two.
+The lanes' images are treated as one image with lanes x channels channels, which this file calls *folded*. A convolution
+of all lanes is then one grouped convolution, and a CPU's kernels are fastest on it when the channels come last.
+
+vmap's own rules also fold the lanes into the channels for a convolution, but into the batch for pooling. So they copy
+every activation between the two. The rules here keep one layout throughout.
 """
 
 from collections.abc import Sequence
@@ -150,7 +153,10 @@ def _joined_channels(*parts: Tensor) -> Tensor:
 
 
 def _useful_taps(size: int, kernel: int, stride: int, padding: int) -> tuple[slice, int]:
-    """Along one axis: the part of a kernel that ever meets a small image, and the padding that then remains."""
+    """The part of a kernel that ever lies on the image, along one axis, and the padding that is then still needed.
+
+    On a very small image, the outer entries of a kernel only ever meet padding, so they can be left out.
+    """
     outputs = (size + 2 * padding - kernel) // stride + 1
     first, last = max(0, padding - (outputs - 1) * stride), min(kernel, size + padding)
     same_size = (size + 2 * (padding - first) - (last - first)) // stride + 1 == outputs

@@ -1,7 +1,8 @@
-"""Linear layers whose gradient is never built.
+"""Update a linear layer without ever storing its gradient.
 
-The gradient of a linear layer's weights is `output_gradients.T @ inputs`. One product adds that straight into the
-lanes' weights, which saves writing and reading a tensor as large as they are.
+The gradient of a linear layer's weights is `output_gradients.T @ inputs`. Autograd would write that product to a new
+tensor, and the optimiser would read it again. Here autograd only gives the output gradients, and one call adds the
+product straight into the lanes' weights. That saves writing and reading a tensor as large as they are.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -25,7 +26,7 @@ from vmfl.engine.step import Batch, Step
 
 
 class Factors(NamedTuple):
-    """A matrix [lanes, out, in] as a sum of outer products, one for each row."""
+    """A matrix [lanes, out, in] that has not been multiplied out: it is `grads.mT @ inputs`."""
 
     grads: Tensor  # [lanes, rows, out]
     inputs: Tensor  # [lanes, rows, in]
@@ -70,6 +71,8 @@ class Linear:
 
 @dataclass(frozen=True, eq=False)
 class FusedStep(Step):
+    """The stacked step, with the `layers` run by this file and not by `F.linear`."""
+
     found: LinearLayers = field(kw_only=True)
     layers: Mapping[str, Linear] = field(kw_only=True)
     matmul: Callable[[Tensor, Tensor], Tensor] = torch.matmul  # for the layers' large products outside a step

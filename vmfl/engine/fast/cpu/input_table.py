@@ -1,4 +1,4 @@
-"""Inputs that are worked out once for a chunk, and looked up at each step."""
+"""A table with the inputs of all of a chunk's samples. It is computed once, and each step looks its batch up in it."""
 
 from collections.abc import Mapping
 from typing import NamedTuple

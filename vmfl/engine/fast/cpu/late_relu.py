@@ -1,6 +1,8 @@
-"""max_pool(relu(x)) as relu(max_pool(x)): the same numbers, with a quarter of the ReLUs.
+"""Compute max_pool(relu(x)) as relu(max_pool(x)). The result is the same, and a 2x2 pooling leaves the ReLU a quarter
+of the numbers.
 
-The full-size ReLU still runs, since the rule cannot know what comes next. It builds on the replay, which drops it.
+When the model calls the ReLU, nobody knows yet that a pooling will follow, so the full-size ReLU runs too. Its result
+is then unused. This pays only with `replay`, which drops operations whose results nothing reads.
 """
 
 from dataclasses import replace

@@ -1,7 +1,7 @@
-"""Keep gradients in the layout of the activations: a CPU's kernels crawl over mixed ones.
+"""Keep each gradient in the same memory layout as its activation. A CPU's kernels are very slow on a mix of layouts.
 
-Flattening, averaging and slicing hand their gradients back channels-first, and a residual connection would then carry
-that layout through the whole model.
+The activations are channels-last, but flattening, averaging and slicing return their gradients channels-first. A
+residual connection would then carry that layout back through the whole model.
 """
 
 from typing import Any

@@ -1,4 +1,7 @@
-"""Watch one forward pass, for the linear layers whose weights nothing else uses."""
+"""Find the linear layers that `fused_linear` may take over, by watching one forward pass.
+
+A layer qualifies if nothing but that one layer uses its weights.
+"""
 
 from collections import Counter
 from typing import Any, NamedTuple

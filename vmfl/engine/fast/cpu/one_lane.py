@@ -1,7 +1,8 @@
-"""A chunk of one lane runs without vmap, and so keeps PyTorch's own kernels. The cores still take a lane each.
+"""Train one lane at a time on each core, without vmap, for models that stacking would slow down.
 
-One lane's fused LSTM kernel beats the unrolled steps of many, and its large convolutions beat grouped ones. And where
-vmap has no rule for an operation, it would only loop over the lanes.
+Without vmap, a model keeps PyTorch's own kernels. Its fused LSTM kernel is faster than an LSTM that is unrolled for
+many lanes, and a large convolution is faster alone than as one group of many. And where vmap has no rule for an
+operation, it would only loop over the lanes.
 """
 
 from dataclasses import replace

@@ -1,6 +1,8 @@
-"""Record the operations of a step once, and replay them with no vmap, autograd, modules or Python in between.
+"""Record the tensor operations of a step once, and then repeat them with no vmap, autograd or modules in between.
 
-`trace.py` records, and `straight_line.py` writes the function that replays. One call of it takes many steps.
+For a small model, most of a step's time goes to those layers of PyTorch and not to arithmetic. Yet every step ends up
+calling the same low-level operations. `trace.py` records them, and `straight_line.py` writes a function that calls them
+directly. That function is the *replay*, and one call of it takes many steps.
 """
 
 import threading

@@ -1,7 +1,11 @@
-"""Linear layers of which the lanes keep no copy, for clients that see few samples under plain SGD.
+"""Let lanes use a linear layer without a copy of their own. This is for clients that see few samples, under plain SGD.
 
-After some steps, a lane's layer is the shared start plus `past_gradients.T @ past_inputs`. While those two factors are
-smaller than the layer, the lane keeps only them, and all lanes multiply by the shared weights in one large product.
+Each step of SGD adds `-lr x output_gradients.T @ inputs` to a linear layer's weights. So after some steps, a lane's
+layer is the global one plus `past_gradients.T @ past_inputs`, where the past gradients include the factor -lr. These
+two *factors* have a row for each sample seen so far. With few samples, they are smaller than the layer.
+
+The lane then keeps only the factors. To get the layer's outputs, all lanes multiply their inputs by the global weights
+in one large product, and each adds a small correction from its own factors.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -28,7 +32,11 @@ _FEWEST_LANES_A_GROUP = 4  # only the lanes of one group share weights, so small
 
 @dataclass(frozen=True)
 class SharedLinear(Linear):
-    """Its entry in `Batch.extra` is the shared weights, the two factors so far, and the room for this step's."""
+    """A layer whose weights the lanes share.
+
+    Its entry in `Batch.extra` has five tensors: the shared weights, the two factors of the earlier steps, and the two
+    places to which this step writes its own.
+    """
 
     rows: int  # of its input for each sample
 
@@ -58,6 +66,8 @@ class SharedLinear(Linear):
 
 
 class FactoredChange(NamedTuple):
+    """The layer's update, kept as its two factors until someone needs it as weights."""
+
     factors: Factors
     matmul: Callable[[Tensor, Tensor], Tensor]
 
@@ -133,7 +143,10 @@ class SharedWeights(Acceleration):
 
 
 def shareable(trainer: ChunkTrainer, samples: int) -> dict[str, int]:
-    """The layers whose factors, after this many samples, are still smaller than the layer, each with its rows."""
+    """The layers whose factors are still smaller than the layer after this many samples.
+
+    Each name maps to the number of input rows that one sample gives that layer.
+    """
     step, shapes = trainer.step, trainer.step.forward.model.params
     layers = step.found.rows if isinstance(step, FusedStep) else {}
     small = {name: rows for name, rows in layers.items() if samples * rows * sum(shapes[name]) < shapes[name].numel()}

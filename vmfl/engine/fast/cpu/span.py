@@ -1,10 +1,20 @@
-"""A first linear layer, for small clients that go through their samples many times.
+"""Train a first linear layer with one number for each of the client's samples, instead of one for each feature.
 
-SGD only ever adds multiples of the client's samples to the rows of that layer. So its weights can always be written as
-`scale x start + mix @ samples`: they stay in the span of the start and the samples. A lane therefore trains the small
-matrix `[mix, scale x identity]` in their place. Its inputs are worked out once: each sample's products with all the
-client's samples, and with the rows of `start`. A step then takes time in proportion to the client's number of samples,
-and not to a sample's number of features. Momentum, weight decay and the proximal term are linear, and apply unchanged.
+The gradient of a linear layer's weights is `output_gradients.T @ inputs`. In a first layer, the inputs are the client's
+own samples, and are the same in every epoch. So SGD only ever adds multiples of those samples to the layer's rows.
+After any number of steps, the weights are therefore
+
+    scale x start + mix @ samples
+
+where `start` [out, features] is the global layer, `samples` is [size, features], and `mix` is [out, size]. In the words
+of linear algebra, the weights stay in the span of the start and the samples.
+
+A lane trains the matrix `[mix, scale x identity]` in place of the weights. To get the layer's outputs from that, it
+needs each sample's dot products with all the client's samples, and with the rows of `start`. Those are computed once a
+round. For a client with 50 images of 784 pixels and a layer of 10 outputs, a step then works on 60 columns instead of
+784. That pays for small clients with many epochs.
+
+Momentum, weight decay and the proximal term are linear in the weights, so they apply to the small matrix unchanged.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -30,14 +40,14 @@ from vmfl.engine.path import CACHE_BYTES
 from vmfl.engine.step import Batch
 from vmfl.engine.updates import Change, DenseChange, Mixing
 
-# In multiplications of a lane's small products:
+# Fixed costs, counted as the number of multiplications that would take as long:
 _STEP = 150_000  # what a step costs before it does anything, for each of the model's parameter tensors
-_CHUNK = 20_000_000  # and a chunk
+_CHUNK = 20_000_000  # what it costs to set up a chunk
 _WIDTHS = 4  # lanes in a span are so light that a chunk takes this many times more
 
 
 class MixGradient(NamedTuple):
-    """Each sample's output gradient belongs in the column of `mix` for that sample."""
+    """The gradient of `mix`. Each sample's output gradient is added to that sample's column."""
 
     grads: Tensor  # [lanes, rows, out]
     columns: Tensor  # [lanes, rows]
@@ -48,7 +58,11 @@ class MixGradient(NamedTuple):
 
 @dataclass(frozen=True)
 class SpanLinear(Linear):
-    """`Batch.x` holds the products that it takes as inputs, and its entry in `Batch.extra` each sample's column."""
+    """The first layer, while a lane trains the small matrix in place of its weights.
+
+    `Batch.x` then holds the samples' dot products and not the samples. The layer's entry in `Batch.extra` says which
+    column of `mix` belongs to each sample.
+    """
 
     sample_shape: tuple[int, ...]
 
@@ -68,7 +82,7 @@ class SpanLinear(Linear):
 
 
 class Basis:
-    """What the lanes of a chunk write their layer in terms of: their samples, and their group's start."""
+    """The samples and the start of each lane of a chunk, and their dot products, which are the layer's new inputs."""
 
     def __init__(self, feed: Feed, lanes: Lanes, starts: Tensor, matmul: Callable[[Tensor, Tensor], Tensor]) -> None:
         """`starts` is [groups, out, in]. Clients of about one size are worked out together, and padded to it."""
@@ -88,7 +102,7 @@ class Basis:
             self._parts.append((own, samples))
 
     def first_mix(self) -> Tensor:
-        """[groups, out, size + out]: none of the samples, and all of the start."""
+        """The small matrix before training, [groups, out, size + out]: `mix` is 0 and `scale` is 1."""
         groups, out, _ = self.starts.shape
         return torch.cat([self.starts.new_zeros(out, self.size), torch.eye(out)], 1).expand(groups, -1, -1)
 
@@ -102,6 +116,8 @@ class Basis:
 
 
 class SpanChange(NamedTuple):
+    """The layer's update, kept as the change of the small matrix until someone needs it as weights."""
+
     mixes: Tensor  # [lanes, out, size + out]: how far each lane's matrix has moved
     basis: Basis
 
@@ -179,7 +195,10 @@ def _widest(trainer: ChunkTrainer) -> int:
 
 
 class Estimate(NamedTuple):
-    """Every array is [lanes]. A chunk is padded to its largest client, so it holds one class of sizes."""
+    """Whether this acceleration pays for each lane, and what the lane then costs. Every array is [lanes].
+
+    A chunk is padded to its largest client. So lanes are put into classes of similar size, and a chunk holds one class.
+    """
 
     classes: np.ndarray  # 1 for sizes up to 32, 2 up to 128, 3 up to 512 and so on; 0 where a span would not pay
     work: np.ndarray  # what the lane then costs, in ordinary samples

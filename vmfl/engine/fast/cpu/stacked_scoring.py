@@ -1,4 +1,7 @@
-"""Where reading the samples is most of a model's work, the runs of a sweep share that pass through vmap."""
+"""Evaluate several runs of a sweep in one pass over the samples, through vmap.
+
+That pays for a model so small that reading the samples is most of its work.
+"""
 
 from dataclasses import replace
 from functools import partial

@@ -1,7 +1,11 @@
-"""Turn a step into straight-line code that calls its ATen operations, with no vmap, autograd or modules in between.
+"""Write the function that replays a step: straight-line code, which is one ATen operation after another.
 
-The step is traced twice, with different sizes. An integer that differs between the traces is a product of those sizes,
-so one replay serves every number of lanes and every batch size. What does not depend on the batch is done once a call.
+A recording has fixed sizes in it, such as the 48 of `view(48, 10)` for 3 lanes of 16 samples. But the number of lanes
+and the batch size change from step to step. So the step is recorded twice, with different sizes. An integer that
+differs between the two recordings must be a product of those sizes, and is written as that product. One replay then
+serves every number of lanes and every batch size.
+
+One call of a replay takes many steps. Operations that do not depend on the batch are done only once in a call.
 """
 
 import builtins

@@ -1,6 +1,10 @@
-"""A convolution and the max-pooling after it, a few samples at a time, so that what lies between stays in the cache.
+"""Run a convolution and the max-pooling after it on a few samples at a time. Those few are a *tile*.
 
-`tiled` rewrites a trace. A replay calls the functions that it puts in, so they keep to what TorchScript can compile.
+The convolution's outputs for a whole batch may not fit in the CPU's cache. Those of a tile do, so the pooling finds
+them there.
+
+`tiled` changes a trace so that it calls the functions of this file. They become part of a replay, so they may use only
+what TorchScript can compile.
 """
 
 from collections import Counter

@@ -1,4 +1,8 @@
-"""Record the ATen operations of one call, below vmap and autograd."""
+"""Record the ATen operations of one call. Such a recording is a *trace*.
+
+ATen is PyTorch's library of basic tensor operations. Modules, autograd and vmap all end up calling it, so a trace has
+both the forward and the backward pass, for all lanes.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -38,7 +42,10 @@ class Op(NamedTuple):
 
 @dataclass
 class Trace:
-    """Tensors that are the same view of the same memory are one value, so reshaping there and back leaves no trace."""
+    """The recorded operations, and the tensors that they read and make, which are numbered as *values*.
+
+    Tensors that are the same view of the same memory are one value. So reshaping a tensor and back records nothing.
+    """
 
     ops: list[Op] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)  # by value number; kept alive so that no address is reused
