@@ -10,6 +10,7 @@ from pytest import approx
 
 import vmfl
 from vmfl.engine.pretrained import FrozenBase, base_tensors
+from vmfl.simulation.cache import digest
 from vmfl.utils.errors import VmflError
 
 transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
@@ -164,3 +165,17 @@ def test_init_cannot_overwrite_the_base(train):
     state[next(iter(base_tensors(model)))] += 1
     with pytest.raises(VmflError, match="another frozen base"):
         train(config=config_for(model, init=state))
+
+
+def test_a_checkpoint_from_before_frozen_bases_resumes(train):
+    """It had the base's position ids among its buffers, and a hash of the frozen parameters in float64."""
+    model = classifier()
+    folder = train({"rounds": 1}, config_for(model)).folder
+    saved = torch.load(folder / "checkpoint.pt")
+    saved["state"]["buffers"] = [torch.cat([buffer.flatten().double() for buffer in model.buffers()])]
+    frozen = [one.detach().double().numpy() for one in model.parameters() if not one.requires_grad]
+    saved["hashes"]["t/init"] = digest(*frozen)
+    torch.save(saved, folder / "checkpoint.pt")
+    given = {f"tasks.t.{key}": value for key, value in config_for(model)["tasks"]["t"].items() if key != "partition"}
+    resumed = vmfl.resume(folder, given | {"rounds": ROUNDS}, quiet=True)
+    torch.testing.assert_close(resumed.state_dict("t"), train(config=config_for(model)).state_dict("t"))

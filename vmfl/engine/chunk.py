@@ -45,8 +45,7 @@ class Chunk:
         return batch
 
     def changes(self) -> Mapping[str, Change]:
-        """Each tensor's trained minus starting value. Call it once, after the last step, since it overwrites `state`.
-        """
+        """Each tensor's trained minus starting value. Call it once, after the last step: it overwrites `state`."""
         moved = {name: weight.sub_(self._start_of(name)) for name, weight in self.state.weights.items()}
         return dense_changes(moved, self.trainer.step.forward.model.params)
 

@@ -69,6 +69,13 @@ class Model:
 
         return Weights(flatten(self.params, self.dtype), flatten(self.buffers, torch.float64))
 
+    def restored_buffers(self, stored: Tensor) -> Tensor:
+        """From a checkpoint. One that is older than frozen bases has their constant buffers too."""
+        if not self.factory.base or len(stored) == sum(shape.numel() for shape in self.buffers.values()):
+            return stored
+        pieces = unflatten(stored, {name: one.shape for name, one in real_buffers(self.factory.original).items()})
+        return torch.cat([stored[:0], *(pieces[name].flatten() for name in self.buffers)])
+
     def initial_tensors(self) -> dict[str, Tensor]:
         """A copy of the parameters and buffers that the module is built with."""
         own = named_tensors(self.factory.original)
@@ -175,14 +182,20 @@ def as_dense_reals(tensor: Tensor) -> Tensor:
     return torch.view_as_real(dense) if dense.is_complex() else dense
 
 
-def _moving_tensors(module: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+def real_buffers(module: nn.Module) -> dict[str, Tensor]:
+    """Those that can be averaged."""
+
     def can_be_averaged(buffer: Tensor) -> bool:
         real = buffer.layout == torch.strided and buffer.dtype != torch.bool and not buffer.is_complex()
         return real and bool(buffer.isfinite().all())
 
+    return {name: buffer for name, buffer in module.named_buffers() if can_be_averaged(buffer)}
+
+
+def _moving_tensors(module: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     params: dict[str, Tensor] = {name: p for name, p in module.named_parameters() if p.requires_grad}
     base = base_tensors(module)
-    return params, {name: one for name, one in module.named_buffers() if name not in base and can_be_averaged(one)}
+    return params, {name: buffer for name, buffer in real_buffers(module).items() if name not in base}
 
 
 def _huge_integers(module: nn.Module) -> dict[str, Tensor]:

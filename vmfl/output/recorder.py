@@ -65,6 +65,9 @@ class Recorder:
         self._logs = {METRICS: self._metrics, SELECTIONS: self._selections}
         if saved:
             now = self._hashes | self._settings
+            for task in run.tasks:  # a checkpoint that is older than frozen bases has another hash of one
+                if now[key := f"{task.name}/init"] != saved["hashes"].get(key):
+                    now[key] = task.definition.fixed_hash()
             if changed := [
                 name
                 for name, value in (_UNLESS_SAVED | saved["settings"] | saved["hashes"]).items()

@@ -25,7 +25,7 @@ from vmfl.engine.factory import CPU, ModuleFactory, try_on
 from vmfl.engine.generators import private_generators
 from vmfl.engine.interface import Interface, logits_of, padding_keywords
 from vmfl.engine.losses import LOSSES, Loss, Metric, accuracy, classes_second, threshold
-from vmfl.engine.model import as_dense_reals, fixed_tensors
+from vmfl.engine.model import as_dense_reals, fixed_tensors, real_buffers
 from vmfl.engine.pretrained import is_from_transformers
 from vmfl.engine.python_state import faithful_copy
 from vmfl.simulation import labels, perplexity
@@ -276,13 +276,20 @@ class TaskDefinition:
             found["data"] = digest(np.frombuffer(found["data"].encode(), np.uint8), np.array(self.kept_ids, np.int64))
         module = None if task.model in models.MODELS else self.factory(self.config).original
         base = module is not None and self.factory(self.config).base
-        fixed = {} if module is None or base else fixed_tensors(module)  # a checkpoint has the rest
-        frozen = map(as_dense_reals, fixed.values())
-        rounded = (tensor.float() if tensor.is_floating_point() else tensor for tensor in frozen)
-        found["init"] = base.hash if base else digest(*(tensor.detach().double().numpy() for tensor in rounded))
+        found["init"] = base.hash if base else self.fixed_hash()
         if callable(task.model):  # with no file to go by
             found["model"] = digest(np.frombuffer(re.sub(r"0x\w+", "", repr(module)).encode(), np.uint8))
         return {f"{self.name}/{name}": value for name, value in found.items()}
+
+    def fixed_hash(self) -> str:
+        """Of the model's tensors that no checkpoint has ever held. A frozen base has a quicker hash of its own."""
+        fixed: dict[str, Tensor] = {}
+        if self.settings.model not in models.MODELS:
+            module = self.factory(self.config).original
+            averaged = {*map(id, real_buffers(module).values())}
+            fixed = {name: tensor for name, tensor in fixed_tensors(module).items() if id(tensor) not in averaged}
+        rounded = (one.float() if one.is_floating_point() else one for one in map(as_dense_reals, fixed.values()))
+        return digest(*(tensor.detach().double().numpy() for tensor in rounded))
 
     def _object_hash(self, name: str, given: Any) -> str:
         """Of a loss or a metric that was given as a Python object, and so has no file to go by."""

@@ -59,8 +59,7 @@ class PeerKey(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Peers:
-    """Some peers, with their view and their policy's state. With several runs, every tensor has a first axis for them.
-    """
+    """Some peers, with their view and their policy's state. With several runs, every tensor is [runs, ...]."""
 
     runs: Sequence[Run]
     view: View

@@ -28,8 +28,7 @@ class Trainees(NamedTuple):
 
 
 def lanes_of(parts: Sequence[Trainees], task: int) -> Lanes:
-    """A lane for each client, with its run's whole local work. The lanes go run after run, and each run is one group.
-    """
+    """A lane for each client, with its run's whole local work. The lanes go run after run, a group for each."""
     counts, name = [len(part.clients) for part in parts], parts[0].run.tasks[task].name
     indexes, settings = (
         [part.run.population.training[task] for part in parts],

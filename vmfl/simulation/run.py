@@ -214,6 +214,9 @@ class Run:
             for server, stored, now in zip(saved["servers"], saved["params"], params, strict=True)
         ]
         entries: dict[str, Any] = {"bytes": None, **saved, "params": params, "servers": servers}
+        entries["buffers"] = [
+            task.model.restored_buffers(one) for task, one in zip(self.tasks, saved["buffers"], strict=False)
+        ]
         self.state = self.state.but(**entries)
         self.earlier_seconds = self.state.seconds
 
