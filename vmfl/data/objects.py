@@ -90,7 +90,7 @@ def as_inputs(x: Any, y: Any, source: str) -> np.ndarray | Inputs:
 
 def _length(values: Any) -> int:
     """0 for a single number."""
-    return len(values) if isinstance(values, Sized) and getattr(values, "ndim", 1) else 0
+    return len(values) if isinstance(values, Sized) and getattr(values, "ndim", None) != 0 else 0
 
 
 def as_sequences(values: Any, source: str) -> np.ndarray:

@@ -36,7 +36,7 @@ def with_fairness(played: Sequence[Played], totals: Sequence[Totals], constants:
 def _figures(played: Sequence[Played], constants: Constants) -> Tensor:
     """[runs, columns], for runs with the same number of clients."""
     counts = stacked([one.state.counts for one in played])
-    reference, selected = constants.first_view([one.run for one in played]).reference, counts.any(2)
+    reference, selected = constants.reference([one.run for one in played]), counts.any(2)
     coverage = selected.sum(1).double() / counts.shape[1]
     if counts.shape[1] > MOST_CLIENTS:  # one run, in which most clients were never selected and so add nothing
         rows = selected[0].nonzero()[:, 0]

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from vmfl.data.feed import upload
 from vmfl.engine.hooks import over_lanes
+from vmfl.fpc import Reference
 from vmfl.policies import padded
 from vmfl.policies.protocol import View
 from vmfl.simulation.run import Run, State
@@ -100,12 +101,21 @@ class Constants:
 
     def __init__(self, runs: int) -> None:
         self._room = 3 * runs
-        self._views: dict[tuple[int, ...], View] = {}
+        self._kept: dict[tuple, Any] = {}
 
     def first_view(self, runs: Sequence[Run]) -> View:
-        ids = tuple(map(id, runs))
-        if ids not in self._views:
-            if sum(map(len, self._views)) > self._room:  # runs have ended, so some sets will not come again
-                self._views.clear()
-            self._views[ids] = stacked([run.first_view for run in runs])
-        return self._views[ids]
+        """Of peers. Under other policies, a view may have other label counts."""
+        return self._stacked("view", runs, [run.first_view for run in runs])
+
+    def reference(self, runs: Sequence[Run]) -> Reference:
+        return self._stacked("reference", runs, [run.first_view.reference for run in runs])
+
+    def _stacked(self, what: str, runs: Sequence[Run], values: list[Any]) -> Any:
+        key = what, *map(id, runs)
+        if key not in self._kept:
+            if (
+                sum(len(one) - 1 for one in self._kept) > self._room
+            ):  # runs have ended, so some sets will not come again
+                self._kept.clear()
+            self._kept[key] = stacked(values)
+        return self._kept[key]
