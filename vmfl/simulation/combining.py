@@ -59,4 +59,4 @@ def _asynchronous(returned: Returned, state: State, task: int, counted: np.ndarr
     if run.config.asynchrony.mixes_models:
         update = update + weights.to(update.dtype) @ (sent.params - state.params[task])
     buffers = state.buffers[task]
-    return Aggregate(update, buffers + sums.buffers.sum(0) + weights @ (sent.buffers - buffers))
+    return Aggregate(update, buffers + sums.buffers.sum(0) + (weights[:, None] * (sent.buffers - buffers)).sum(0))
