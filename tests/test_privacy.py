@@ -152,3 +152,10 @@ class ReadsLosses(MultiFedAvg):
 def test_where_no_guarantee_holds_it_is_refused(train, settings, reason):
     with pytest.raises(vmfl.VmflError, match=reason):
         train({"privacy": {"clip": 1, "noise": 1}, "per_round": 8} | settings)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_numerical_bound_is_that_of_opacuss_own_class():
+    accountant = pytest.importorskip("opacus.accountants").PRVAccountant()
+    accountant.history = [(1.1, 0.1, 100)]
+    assert epsilon("poisson", 1.1, 0.1, 100, 1e-5) == approx(accountant.get_epsilon(1e-5), abs=0.01)

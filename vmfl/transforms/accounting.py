@@ -33,32 +33,49 @@ def epsilon(sampling: Sampling, noise: float, chance: float, rounds: int, delta:
     unsampled = _one_gaussian(noise / math.sqrt(rounds), delta)
     if sampling == "public" or chance >= 1:
         return unsampled
-    from opacus.accountants import PRVAccountant
-    from opacus.accountants.analysis.rdp import get_privacy_spent
-
-    with warnings.catch_warnings(action="ignore"):  # that the best order is the first or the last
-        divergences = rounds * _divergences(sampling, noise, chance)
-        bound = min(
-            unsampled, max(0, get_privacy_spent(orders=[*map(float, _ORDERS)], rdp=divergences, delta=delta)[0])
-        )
-        if sampling == "poisson" and tight and 0 < bound < _MOST_FOR_PRV and delta >= _LEAST_DELTA_FOR_PRV:
-            (accountant := PRVAccountant()).history = [(noise, chance, rounds)]
-            bound = min(bound, max(0, accountant.get_epsilon(delta, eps_error=max(bound / 400, 0.002))))
-    return float(bound)
+    bound = min(unsampled, _renyi_bound(rounds * _divergences(sampling, noise, chance), delta))
+    if sampling == "poisson" and tight and 0 < bound < _MOST_FOR_PRV and delta >= _LEAST_DELTA_FOR_PRV:
+        return min(bound, _numerical_bound(noise, chance, rounds, delta, error=max(bound / 400, 0.002)))
+    return bound
 
 
 @lru_cache
 def noise_for(target: float, sampling: Sampling, chance: float, rounds: int, delta: float) -> float:
-    """The least noise, to a thousandth of itself, that spends no more than `target`."""
-    low, high = 0.01, 10_000.0
-    if epsilon(sampling, high, chance, rounds, delta, tight=False) > target:
-        raise VmflError(f"no noise up to {high:,.0f} reaches a privacy.epsilon of {target:g}")
-    while high > 1.001 * low:
-        middle = math.sqrt(low * high)
-        loose = epsilon(sampling, middle, chance, rounds, delta, tight=False)
-        enough = loose <= target or (loose < 3 * target and epsilon(sampling, middle, chance, rounds, delta) <= target)
-        low, high = (low, middle) if enough else (middle, high)
-    return high
+    """The least noise, to about a thousandth of itself, that spends no more than `target`."""
+
+    def excess(log_noise: float) -> float:
+        return math.log(max(epsilon(sampling, math.exp(log_noise), chance, rounds, delta), 1e-9) / target)
+
+    least, most = math.log(0.01), math.log(10_000)
+    if excess(most) > 0:
+        raise VmflError(f"no noise up to 10,000 reaches a privacy.epsilon of {target:g}")
+    found = brentq(excess, least, most, xtol=3e-4) if excess(least) > 0 else least
+    while excess(found) > 0:
+        found += 5e-4
+    return math.exp(found)
+
+
+def _renyi_bound(divergences: np.ndarray, delta: float) -> float:
+    from opacus.accountants.analysis.rdp import get_privacy_spent
+
+    with warnings.catch_warnings(action="ignore"):  # that the best order is the first or the last
+        return max(0.0, float(get_privacy_spent(orders=[*map(float, _ORDERS)], rdp=divergences, delta=delta)[0]))
+
+
+def _numerical_bound(noise: float, chance: float, rounds: int, delta: float, error: float) -> float:
+    """Opacus's PRV accountant (Gopi et al., 2021), at most about twice `error` above the true epsilon.
+
+    The range of losses that it covers comes from Renyi bounds. Its own class works those out anew for each call,
+    which takes nine tenths of its time, so the range is set here from the divergences that are already known.
+    """
+    from opacus.accountants.analysis import prv
+
+    slack, each = delta / 1000, _divergences("poisson", noise, chance)
+    edge = 3 + max(_renyi_bound(rounds * each, slack / 4), _renyi_bound(each, slack / (8 * rounds)), error)
+    domain = prv.Domain.create_aligned(-edge, edge, error / math.sqrt(rounds * math.log(12 / slack) / 2))
+    loss = prv.TruncatedPrivacyRandomVariable(prv.PoissonSubsampledGaussianPRV(chance, noise), domain.t_min, domain.t_max)
+    total = prv.compose_heterogeneous([prv.discretize(loss, domain)], [rounds])
+    return max(0.0, float(total.compute_epsilon(delta, slack, error)[2]))
 
 
 def _one_gaussian(noise: float, delta: float) -> float:
