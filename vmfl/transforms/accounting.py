@@ -13,8 +13,7 @@ from functools import lru_cache
 from typing import Literal
 
 import numpy as np
-from scipy.optimize import brentq
-from scipy.special import gammaln, log_ndtr, logsumexp
+import scipy  # which imports each of its parts only when that is first used
 
 from vmfl.utils.errors import VmflError
 
@@ -49,7 +48,7 @@ def noise_for(target: float, sampling: Sampling, chance: float, rounds: int, del
     least, most = math.log(0.01), math.log(10_000)
     if excess(most) > 0:
         raise VmflError(f"no noise up to 10,000 reaches a privacy.epsilon of {target:g}")
-    found = brentq(excess, least, most, xtol=3e-4) if excess(least) > 0 else least
+    found = scipy.optimize.brentq(excess, least, most, xtol=3e-4) if excess(least) > 0 else least
     while excess(found) > 0:
         found += 5e-4
     return math.exp(found)
@@ -73,7 +72,9 @@ def _numerical_bound(noise: float, chance: float, rounds: int, delta: float, err
     slack, each = delta / 1000, _divergences("poisson", noise, chance)
     edge = 3 + max(_renyi_bound(rounds * each, slack / 4), _renyi_bound(each, slack / (8 * rounds)), error)
     domain = prv.Domain.create_aligned(-edge, edge, error / math.sqrt(rounds * math.log(12 / slack) / 2))
-    loss = prv.TruncatedPrivacyRandomVariable(prv.PoissonSubsampledGaussianPRV(chance, noise), domain.t_min, domain.t_max)
+    loss = prv.TruncatedPrivacyRandomVariable(
+        prv.PoissonSubsampledGaussianPRV(chance, noise), domain.t_min, domain.t_max
+    )
     total = prv.compose_heterogeneous([prv.discretize(loss, domain)], [rounds])
     return max(0.0, float(total.compute_epsilon(delta, slack, error)[2]))
 
@@ -83,9 +84,13 @@ def _one_gaussian(noise: float, delta: float) -> float:
 
     def excess(epsilon: float) -> float:
         half, shift = 1 / (2 * noise), epsilon * noise
-        return math.exp(log_ndtr(half - shift)) - math.exp(min(0, epsilon + log_ndtr(-half - shift))) - delta
+        return (
+            math.exp(scipy.special.log_ndtr(half - shift))
+            - math.exp(min(0, epsilon + scipy.special.log_ndtr(-half - shift)))
+            - delta
+        )
 
-    return brentq(excess, 0, 1 / noise**2 + 50 / noise) if excess(0) > 0 else 0.0
+    return scipy.optimize.brentq(excess, 0, 1 / noise**2 + 50 / noise) if excess(0) > 0 else 0.0
 
 
 @lru_cache
@@ -103,5 +108,7 @@ def _without_replacement(order: int, noise: float, chance: float) -> float:
     j = np.arange(2, order + 1)
     log_factors = math.log(2) + (j - 1) * j / (2 * noise**2)
     log_factors[0] = min(log_factors[0], math.log(4) + noise**-2 + math.log(-math.expm1(-(noise**-2))))
-    log_binomials = gammaln(order + 1) - gammaln(j + 1) - gammaln(order - j + 1)
-    return float(logsumexp([0, *(j * math.log(chance) + log_binomials + log_factors)])) / (order - 1)
+    log_binomials = (
+        scipy.special.gammaln(order + 1) - scipy.special.gammaln(j + 1) - scipy.special.gammaln(order - j + 1)
+    )
+    return float(scipy.special.logsumexp([0, *(j * math.log(chance) + log_binomials + log_factors)])) / (order - 1)
