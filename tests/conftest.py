@@ -1,9 +1,14 @@
 import itertools
 import os
 
+# Test processes share the cores, so their idle threads must sleep and not spin. OpenMP reads this as torch loads.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import numpy as np
 import pytest
 import torch
+from matplotlib.figure import Figure
+from PIL import Image
 
 import vmfl
 
@@ -22,6 +27,17 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def no_cached_data(tmp_path, monkeypatch):
     monkeypatch.setenv("VMFL_DATA", str(tmp_path / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def blank_figures(request, monkeypatch):
+    """Reports still plot everything. But saving the plots takes most of their time, so only marked tests do that."""
+
+    def save_blank(figure, file, format="png", **options):
+        Image.new("RGB", (1, 1)).save(file, format)
+
+    if not request.node.get_closest_marker("figures"):
+        monkeypatch.setattr(Figure, "savefig", save_blank)
 
 
 @pytest.fixture(scope="session")

@@ -201,6 +201,7 @@ def test_names_stay_text_in_tables_and_figures(tmp_path):
     assert set(re.findall(r'(?:src|href)="([^,"]*)', page)) == {"data:image/png;base64"}
 
 
+@pytest.mark.figures
 def test_figures_of_a_sweep(tmp_path):
     for mu in (0, 0.01, 10):
         seeds(tmp_path, [0.5, 0.6], local={"mu": mu})

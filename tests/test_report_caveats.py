@@ -116,6 +116,7 @@ def test_a_loss_that_was_never_finite_still_has_a_panel(tmp_path):
     assert "no finite values" in [text.get_text() for text in first_panel(drawn(tmp_path)["loss by round"]).texts]
 
 
+@pytest.mark.figures
 def test_figures_with_letters_that_the_font_lacks_get_one_note(tmp_path, recwarn):
     result = report(make(tmp_path, variant="数" * 90, mode="schedule"))
     assert len(result.notes) == 1 and "font.family" in result.notes[0] and not recwarn

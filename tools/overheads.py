@@ -1,6 +1,6 @@
-"""Time what surrounds training: start-up, logging, audits, policies, many clients, and sweeps. Prints Markdown tables.
+"""Time what surrounds training: start-up, logging, audits, methods, policies, many clients and sweeps.
 
-Run as `python -m tools.overheads [PART]...`. Only `audit`, `sweep` and `policies` need downloaded data.
+Run as `python -m tools.overheads [PART]...`. Only `audit`, `methods`, `sweep` and `policies` need downloaded data.
 """
 
 import argparse
@@ -16,6 +16,8 @@ from typing import Any
 from unittest.mock import patch
 
 import vmfl
+from vmfl.aggregation import AGGREGATORS
+from vmfl.algorithms import ALGORITHMS
 from vmfl.engine.audit import Audit
 from vmfl.engine.evaluator import Evaluator
 from vmfl.engine.fast.cpu import replay
@@ -23,6 +25,7 @@ from vmfl.experiment import loop
 from vmfl.output.recorder import Recorder
 from vmfl.output.results import Result
 from vmfl.policies import POLICIES
+from vmfl.simulation import round as stages
 
 READ_ALL_DATA = ("lvr", "fedbalancer-simple")
 # Linux only. getrusage would count the memory of the process that started this one.
@@ -99,16 +102,48 @@ def audit(scratch: str) -> Iterator[tuple]:
         )
 
 
+def methods(scratch: str) -> Iterator[tuple]:
+    """A round of 50 clients out of 500, against FedAvg's, and the round that also scores every client's hold-out."""
+    private = {"clip": 1, "noise": 1}
+    variants: dict[str, dict[str, Any]] = {name: {"algorithm": name} for name in ALGORITHMS}
+    variants |= {name: {"aggregator": name} for name in AGGREGATORS if name != "mean"}
+    variants |= {
+        "mixing": {"aggregator": {"name": "median", "mixing": True}},
+        "privacy": {"privacy": private},
+        "privacy, adaptive": {"privacy": private | {"adaptive": True}},
+        "topk": {"compression": "topk"},
+        "qsgd": {"compression": "qsgd"},
+        "gaussian": {"faulty": {"name": "gaussian", "std": 0.01}},
+        "alie": {"faulty": "alie"},
+        "fedbuff": {"asynchrony": {"name": "fedbuff", "buffer": 50}},
+        "local.clip": {"local.clip": 10},
+    }
+    config = {"clients": 500, "per_round": 50, "rounds": 5, "partition": "iid", "local": {"batch_size": 10}}
+    config |= {"eval": {"holdout": 0.2}}
+    yield "Method", "mlp: a round", "mlp: with scoring", "lenet: a round", "lenet: with scoring"
+    baseline: list[float] = []
+    for name, settings in variants.items():
+        seconds = []
+        for model in ("mlp", "lenet"):
+            tasks = {"t": {"data": "mnist", "model": model, "fraction": 0.5}}
+            result = vmfl.train(config | {"tasks": tasks}, settings, out=mkdtemp(dir=scratch), quiet=True)
+            each = result.metrics["seconds"].diff()
+            seconds += [each[1:-1].median(), each.iloc[-1]]
+        ratios = [f"{one / base:.2f}x" for one, base in zip(seconds, baseline, strict=False)]
+        yield f"`{name}`", *(ratios or [f"{one:.2f} s" for one in seconds])
+        baseline = baseline or seconds
+
+
 def policies(scratch: str) -> Iterator[tuple]:
     yield "Policy", "Seconds a round", "Of which selection and feedback"
-    for name, policy in POLICIES.items():
+    for name in POLICIES:
         with ExitStack() as stack:
-            spent = timed(stack, policy, "select", "plan", "observe")
+            spent = timed(stack, stages, "assign", "observe")
             result = vmfl.train(
                 "fpc", {"policy": name, "rounds": 3, "eval.holdout": 0}, out=mkdtemp(dir=scratch), quiet=True
             )
         seconds = result.metrics["seconds"].diff()[1]
-        yield f"`{name}`", f"{seconds:.2f}", f"{sum(spent[3:6]) / seconds:.2%}"
+        yield f"`{name}`", f"{seconds:.2f}", f"{sum(spent[2:4]) / seconds:.2%}"
 
 
 def clients(scratch: str) -> Iterator[tuple]:
@@ -149,7 +184,7 @@ def sweep(scratch: str) -> Iterator[tuple]:
         yield label, f"{max(run.final['seconds'] for run in runs):.1f}", f"{time.perf_counter() - start:.1f}"
 
 
-PARTS = {part.__name__: part for part in (start_up, logging, audit, policies, clients, sweep)}
+PARTS = {part.__name__: part for part in (start_up, logging, audit, methods, policies, clients, sweep)}
 
 
 def print_table(rows: Iterator[tuple]) -> None:
