@@ -7,18 +7,20 @@ TensorBoard's Python reader would wait for them for ever.
 
 import io
 import re
+import struct
 import time
 from collections.abc import Mapping, Sequence
+from functools import cache
 from itertools import starmap
 from pathlib import Path
 from typing import Any
 
+import google_crc32c
 from PIL.Image import Image
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import DATA_CLASS_SCALAR, Summary
 from tensorboard.plugins.custom_scalar import layout_pb2, metadata
 from tensorboard.plugins.scalar.metadata import create_summary_metadata as scalar_metadata
-from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorboard.util.tensor_util import make_tensor_proto
 
 from vmfl.config.schema import Config
@@ -99,7 +101,16 @@ class Board:
         self._buffer = io.BytesIO()
 
     def _add(self, seconds_ago: float = 0.0, **fields: Any) -> None:
-        RecordWriter(self._buffer).write(Event(wall_time=time.time() - seconds_ago, **fields).SerializeToString())
+        """A record is an event's length and then the event, each followed by its checksum."""
+        event = Event(wall_time=time.time() - seconds_ago, **fields).SerializeToString()
+        for part in (struct.pack("<Q", len(event)), event):
+            self._buffer.write(part + _checksum(part))
+
+
+def _checksum(content: bytes) -> bytes:
+    """The masked CRC-32C of TensorFlow's records. TensorBoard's own writer computes it in Python, a byte at a time."""
+    crc = google_crc32c.value(content)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
 def empty_event_files(folder: Path) -> int:
@@ -112,6 +123,7 @@ def empty_event_files(folder: Path) -> int:
     return following
 
 
+@cache
 def _tag(column: str) -> str | None:
     """`<task>/loss` becomes `loss/<task>`, so that a section compares the tasks."""
     task, _, figure = column.partition("/")
