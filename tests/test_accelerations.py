@@ -15,8 +15,9 @@ pytestmark = [pytest.mark.accelerations, pytest.mark.filterwarnings("error")]
 
 
 @pytest.mark.parametrize("width", [1, 3, 7])
-def test_small_clients_share_their_dense_weights(width):
-    lanes = make_lanes([3, 9, 12, 5, 7, 8, 2], 4, epochs=2, lr=[0.1, 0.2, 0.1, 0.05, 0.1, 0.1, 0.3])
+@pytest.mark.parametrize("prox_mu", [0, [0, 1, 2, 0.5, 1, 0, 3]])
+def test_small_clients_share_their_dense_weights(width, prox_mu):
+    lanes = make_lanes([3, 9, 12, 5, 7, 8, 2], 4, epochs=2, lr=[0.1, 0.2, 0.1, 0.05, 0.1, 0.1, 0.3], prox_mu=prox_mu)
     trainer, _ = assert_matches_plain_loop(*zoo.case(zoo.mlp, zoo.VECTOR, 46), lanes, 4, width=width)
     assert {"shared_weights", "replay"} <= {*trainer.path.used}
 

@@ -52,8 +52,8 @@ class Optimizer:
         return 2 if self.adam else int(self.momentum)
 
     def is_plain(self, name: str) -> bool:
-        """Whether this parameter moves by -lr x gradient and nothing else."""
-        return not (self.copies or self.proximal or name in self.decayed)
+        """Whether this parameter has neither momentum nor weight decay."""
+        return not (self.copies or name in self.decayed)
 
     def start(
         self,

@@ -6,6 +6,8 @@ two *factors* have a row for each sample seen so far. With few samples, they are
 
 The lane then keeps only the factors. To get the layer's outputs, all lanes multiply their inputs by the global weights
 in one large product, and each adds a small correction from its own factors.
+
+FedProx pulls the layer back towards the global one. Each step then scales the past gradients by 1 - lr x mu.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -39,6 +41,7 @@ class SharedLinear(Linear):
     """
 
     rows: int  # of its input for each sample
+    proximal: bool
 
     def outputs(self, inputs: Tensor, bias: Tensor, state: LaneState, batch: Batch) -> Tensor:
         weight, past_grads, past_inputs = (tensor.to(inputs.dtype) for tensor in batch.extra[self.name][:3])
@@ -46,7 +49,9 @@ class SharedLinear(Linear):
         return torch.baddbmm(bias, inputs @ past_inputs.mT, past_grads).add_(shared)
 
     def gradient(self, factors: Factors, state: LaneState, batch: Batch) -> None:
-        new_grads, new_inputs = batch.extra[self.name][3:]
+        _, past_grads, _, new_grads, new_inputs = batch.extra[self.name]
+        if self.proximal:
+            past_grads.mul_(by_lane(1 - state.hyper["lr"] * state.hyper["prox_mu"], past_grads))
         new_grads.copy_(factors.grads * by_lane(-state.hyper["lr"], new_grads))
         new_inputs.copy_(factors.inputs)
 
@@ -136,7 +141,9 @@ class SharedWeights(Acceleration):
         if not (layers and isinstance(trainer.step, FusedStep)):
             return trainer
         if (names := tuple(layers)) not in self._trainers:
-            step = trainer.step.with_layers(*(SharedLinear(name, rows) for name, rows in layers.items()))
+            step = trainer.step.with_layers(
+                *(SharedLinear(name, rows, trainer.step.optimizer.proximal) for name, rows in layers.items())
+            )
             self._trainers[names] = replace(trainer, step=step, begin=SharingChunk)
         self.used = True
         return self._trainers[names]
