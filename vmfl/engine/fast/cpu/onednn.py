@@ -15,16 +15,19 @@ from vmfl.engine.fast.cpu.fused_linear import FusedStep
 from vmfl.engine.fast.cpu.replay import Rewriting
 from vmfl.engine.fast.cpu.trace import Trace, aten
 
+# oneDNN first repacks the weights. With AVX-512 it soon wins that time back, and without it only draws level.
+_FEWEST_ROWS = 8 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 256
+
 
 def has_onednn(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.dtype == torch.float32 and torch.backends.mkldnn.is_available()
 
 
-def _is_large(a: Tensor, b: Tensor) -> bool:
+def _is_large(a: Tensor, b: Tensor, fewest_rows: int = _FEWEST_ROWS) -> bool:
     """A stack of products is also copied together, which only a long inner axis or a larger size makes up for."""
     rows, inner = a.size(-2), a.size(-1)
     least = 1_000_000 if a.dim() == 2 or inner >= 96 else 2_000_000
-    return rows * inner * b.size(-1) >= least and rows >= 8 and inner >= (32 if a.dim() == 3 else 16)
+    return rows * inner * b.size(-1) >= least and rows >= fewest_rows and inner >= (32 if a.dim() == 3 else 16)
 
 
 def _onednn(a: Tensor, b: Tensor) -> Tensor:
@@ -54,7 +57,7 @@ def baddbmm(bias: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 def baddbmm_(target: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """For a layer's update, `a` is transposed and so is copied, which only wide outputs make up for."""
-    if a.size(1) * a.size(2) * b.size(2) < 4_000_000 or a.size(2) < 16 or b.size(2) < 256:
+    if a.size(1) * a.size(2) * b.size(2) < 4_000_000 or a.size(2) < 16 or b.size(2) < 256 or not _is_large(a, b):
         return target.baddbmm_(a, b)
     for lane in range(len(a)):
         target[lane].add_(_onednn(a[lane], b[lane]))
