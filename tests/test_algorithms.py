@@ -316,6 +316,15 @@ def test_own_hooks_stack_unless_they_read_a_value(train, algorithm, device):
     assert (result.summary["audit"]["a"]["level"] == "plain") == (algorithm is Branching)
 
 
+def test_a_loss_hook_on_a_float64_model_stays_stacked(train):
+    class Doubled(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x.double())
+
+    result = train({"algorithm": "moon", "rounds": 1}, federation(Doubled(*network()).double()))
+    assert not result.summary["audit"]["t"]["fallbacks"] and result.state_dict("t")["3.bias"].dtype == torch.float64
+
+
 def test_a_discarded_update_leaves_the_clients_state_as_it_was(train):
     result = train(config=toy([4, 3e38], algorithm="scaffold", local={"lr": 4}))
     assert result.selections.sort_values("client")["status"].tolist() == ["completed", "diverged"]

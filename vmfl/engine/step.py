@@ -137,7 +137,7 @@ class Step:
         own = run(tensors, training=True)
         losses, params = self.loss(own.outputs, y), {name: tensors[name] for name in model.params if name in tensors}
         changed = hooks.loss(params, notes, x, y, losses, own, run)
-        return losses.detach() + (changed - changed.detach())
+        return losses.detach() + (changed - changed.detach()).to(losses.dtype)
 
     @torch.no_grad()
     def _hooked(self, hook: Callable[..., Any], state: LaneState, *gradients: Mapping[str, Any]) -> dict[str, Tensor]:
