@@ -86,6 +86,16 @@ def test_a_target_epsilon_is_met_and_a_longer_run_spends_more(train):
     assert longer.final["epsilon"] == epsilon("poisson", noise, 0.4, 9, 1e-5) > 3
 
 
+def test_the_terminal_shows_epsilon_rounded_up(tmp_path, capsys):
+    # The Gaussian mechanism with noise 1 has epsilon 4.377, and each of two clients sends and gets one float.
+    private = toy([1, 2], policy="poisson", privacy={"clip": 1, "noise": 1})
+    vmfl.train(private, out=tmp_path / "run")
+    shown = capsys.readouterr().out
+    assert "  epsilon 4.38 at delta 1e-05" in shown and "sent 8 bytes and received 8 bytes" in shown
+    vmfl.sweep(private | {"sweep": {"seeds": 2}}, out=tmp_path / "sweep")
+    assert capsys.readouterr().out.count("4.38") == 2
+
+
 def test_poisson_sampling_has_its_mean_and_spread(small, tmp_path):
     settings = {"policy": "poisson", "participation": 0.25, "rounds": 400}
     sizes = vmfl.schedule(small, settings, out=tmp_path / "run", quiet=True).metrics[["a/slots", "b/slots"]]

@@ -1,10 +1,12 @@
 """What a job shows while it runs: a bar on a terminal, plain lines when piped, and a closing summary."""
 
+import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from rich import filesize
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Column, Table
@@ -15,6 +17,7 @@ from vmfl.output.results import PLACES, TEST, VALIDATION, Result, scored_on, tra
 _LINES = 10  # when piped; and one more after each minute of silence
 _PIPED_WIDTH = 200  # a log file has no edge, so a run need not be folded over several lines
 _DROPPED, _UNTRAINED = "non-finite\nupdates", "never\ntrained"  # headings of a sweep's table
+_EPSILONS = {"epsilon": "epsilon", "imagined_epsilon": "imagined epsilon"}
 
 
 class Display:
@@ -90,13 +93,18 @@ class Display:
             f"; {final['coverage']:.1%} of the clients selected",
             f"  simulated time {final['sim_time']:.6g}",
         )
+        if "bytes_up" in final:
+            up, down = (filesize.decimal(int(final[name])) for name in ("bytes_up", "bytes_down"))
+            self.say(f"  clients sent {up} and received {down}")
+        for name, spent in _epsilons(final).items():
+            self.say(f"  {name} {spent} at delta {summary['privacy']['delta']:g}")
         self.say(*(f"  {warning}" for warning in training_warnings(summary)))
 
     def tabulate(self, results: Sequence[Result]) -> None:
         """A line for each run of a sweep. A column that no run fills is left out."""
         rows = [_sweep_row(result) for result in results]
         accuracies = sorted({name for row in rows for name in row if name.endswith(" accuracy")}, reverse=True)
-        order = "run", "status", *accuracies, "FPC", "simulated time", _DROPPED, _UNTRAINED
+        order = "run", "status", *accuracies, "FPC", "simulated time", *_EPSILONS.values(), _DROPPED, _UNTRAINED
         names = [name for name in order if any(row.get(name) for row in rows)]
         table = Table(*(Column(name, overflow="fold") for name in names), box=None)
         for row in rows:
@@ -117,6 +125,16 @@ def _by_data(figures: Mapping[str, float], data: str) -> dict[str, dict[str, flo
     return scores
 
 
+def _epsilons(final: Mapping[str, float | None]) -> dict[str, str]:
+    """The privacy that a run has spent. It is rounded up, so that the figure shown is still a bound."""
+    shown = {}
+    for column, name in _EPSILONS.items():
+        if column in final:
+            spent = final[column]  # a summary stores infinity as None
+            shown[name] = f"{math.ceil(spent * 100) / 100:.2f}" if spent is not None and spent < math.inf else "inf"
+    return shown
+
+
 def _sweep_row(result: Result) -> dict[str, str]:
     summary = result.summary
     final = summary.get("final", {})
@@ -126,4 +144,5 @@ def _sweep_row(result: Result) -> dict[str, str]:
     row = {"run": result.folder.name, "status": summary["status"], _UNTRAINED: ", ".join(untrained_tasks(summary))}
     if dropped := summary.get("diverged_updates"):
         row[_DROPPED] = f"{dropped:,}"
+    row |= _epsilons(final)
     return row | {name: f"{value:.4g}" for name, value in figures.items() if value is not None}
