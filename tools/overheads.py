@@ -15,6 +15,8 @@ from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
+
 import vmfl
 from vmfl.aggregation import AGGREGATORS
 from vmfl.algorithms import ALGORITHMS
@@ -120,18 +122,18 @@ def methods(scratch: str) -> Iterator[tuple]:
     }
     config = {"clients": 500, "per_round": 50, "rounds": 5, "partition": "iid", "local": {"batch_size": 10}}
     config |= {"eval": {"holdout": 0.2}}
+
+    def seconds(model: str, settings: dict[str, Any]) -> np.ndarray:
+        tasks = {"t": {"data": "mnist", "model": model, "fraction": 0.5}}
+        result = vmfl.train(config | {"tasks": tasks}, settings, out=mkdtemp(dir=scratch), quiet=True)
+        each = result.metrics["seconds"].diff()
+        return np.array([each[1:-1].median(), each.iloc[-1]])
+
     yield "Method", "mlp: a round", "mlp: with scoring", "lenet: a round", "lenet: with scoring"
-    baseline: list[float] = []
     for name, settings in variants.items():
-        seconds = []
-        for model in ("mlp", "lenet"):
-            tasks = {"t": {"data": "mnist", "model": model, "fraction": 0.5}}
-            result = vmfl.train(config | {"tasks": tasks}, settings, out=mkdtemp(dir=scratch), quiet=True)
-            each = result.metrics["seconds"].diff()
-            seconds += [each[1:-1].median(), each.iloc[-1]]
-        ratios = [f"{one / base:.2f}x" for one, base in zip(seconds, baseline, strict=False)]
-        yield f"`{name}`", *(ratios or [f"{one:.2f} s" for one in seconds])
-        baseline = baseline or seconds
+        # FedAvg is timed again beside each method, since a machine's speed drifts.
+        ratios = [seconds(model, settings) / seconds(model, {}) for model in ("mlp", "lenet")]
+        yield f"`{name}`", *(f"{ratio:.1f}" for ratio in np.concatenate(ratios))
 
 
 def policies(scratch: str) -> Iterator[tuple]:
