@@ -1,7 +1,7 @@
 """Run every GPU test and GPU benchmark on made-up data, with no download.
 
 Run as `python -m tools.gpu [--peer-python PATH]` from the checkout; vmfl need not be installed. Each part has its own
-time limit, and one that fails or runs out of time does not stop the others.
+time limit, and one that fails or runs out of time does not stop the others. The most important parts come first.
 """
 
 import argparse
@@ -75,6 +75,9 @@ def job(name: str, device: str, rounds: int | None, scratch: str) -> None:
 
 def part(arguments: list[str], limit: float) -> bool:
     print(f"\n$ python {' '.join(arguments)}", flush=True)
+    if limit <= 0:
+        print("Not run: it needs more --minutes", flush=True)
+        return False
     process = subprocess.Popen([sys.executable, *arguments], cwd=Path(__file__).parent.parent, start_new_session=True)
     try:
         return process.wait(limit) == 0
@@ -92,6 +95,7 @@ def main() -> int:
     parser.add_argument("--job", nargs="+", choices=("fpc", "study", "pfl_cnn", "million"), help="run only these jobs")
     parser.add_argument("--device", default="cuda", help="cpu tries out a job without a GPU")
     parser.add_argument("--rounds", type=int, help="instead of the job's own")
+    parser.add_argument("--minutes", type=float, default=8, help="for all parts together")
     args = parser.parse_args()
     if args.job:
         with TemporaryDirectory() as scratch:
@@ -99,17 +103,18 @@ def main() -> int:
                 job(name, args.device, args.rounds, scratch)
         return 0
     benchmark = ["-m", "tools.benchmark", "--device", "cuda", "--synthetic", "--peer-python", args.peer_python]
-    tests = "tests/test_audit.py", "tests/test_cuda.py", "tests/test_triton.py"
     headline = [*benchmark, "--workloads", *HEADLINE]
     parts = [
-        (["-m", "vmfl", "doctor", "--device", "cuda"], 90),
-        (["-m", "pytest", "-q", "-n", "8", "-m", "gpu", "--tb=short", *tests], 120),
+        (["-m", "pytest", "-q", "-n", "8", "-m", "gpu", "--tb=short", "--continue-on-collection-errors"], 120),
         ([*headline, "--contenders", "vmfl", "jax", "central", "--rounds", "100"], 300),
         ([*headline, "--contenders", "pfl", "--processes", "1", "4", "8", "--rounds", "4"], 300),
         (["-m", "tools.gpu", "--job", "fpc", "million", "pfl_cnn", "study"], 300),
         ([*benchmark, "--accelerations", "--workloads", "logreg", "lenet", "pfl_cnn", "--rounds", "15"], 90),
+        (["-m", "vmfl", "doctor", "--device", "cuda"], 90),
     ]
-    return int(not all([part(arguments, limit) for arguments, limit in parts]))  # noqa: C419 (all of them run)
+    end = time.monotonic() + 60 * args.minutes
+    passed = [part(arguments, min(limit, end - time.monotonic())) for arguments, limit in parts]
+    return int(not all(passed))
 
 
 if __name__ == "__main__":
