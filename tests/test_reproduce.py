@@ -66,7 +66,7 @@ def test_a_byzfl_cell_is_the_worst_fault_after_the_mean_over_seeds():
         "published-byzfl": pd.DataFrame([(0, 4, 21), (0, 1, 87)]),
     }
     _, whole, partial = byzfl_table(tables.get)
-    assert whole == ["0", 4, "2", "800", "50.0", "40.0", "60.0", "40.0", 21, "+19"]
+    assert whole == ["0", 4, "2", "800", "50.0", "40.0", "60.0", "40.0", 21, "+19.0"]
     assert partial[4:] == ["not run", "90.0", "not run", "not run", 87, ""]
 
 

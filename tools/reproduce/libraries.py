@@ -74,5 +74,5 @@ def byzfl_table(read: Read) -> Iterator[list]:
         worst = means.min(skipna=False)
         extent = [span(by_fault.size(), "d"), span(cell["rounds"], "d")] if len(cell) else [0, ""]
         accuracies = [f"{value:.1f}" if pd.notna(value) else NOT_RUN for value in (*means, worst)]
-        difference = f"{worst - published:+.0f}" if pd.notna(worst) else ""
+        difference = f"{worst - published:+.1f}" if pd.notna(worst) else ""
         yield [f"{share:g}", faulty, *extent, *accuracies, published, difference]
