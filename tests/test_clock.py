@@ -13,7 +13,8 @@ def timeline(speeds, *, epochs=1, steps=0, deadline=np.inf, devices=None, stragg
         np.arange(len(speeds)), 0 * same, *(value * same for value in (25, 10, epochs, steps, 2.0, 200, deadline, 0))
     )
     fleet = Fleet.of({"speed": np.array(speeds, float)}, Devices(**devices or {}))
-    return play([work], [fleet], Stragglers(**stragglers or {}), [7], partial, [quorum])[0]
+    quorums = None if quorum is None else np.array([quorum])
+    return play(work, fleet, np.array([len(speeds)]), Stragglers(**stragglers or {}), [7], partial, quorums)[0]
 
 
 def test_a_round_lasts_as_long_as_its_slowest_client():

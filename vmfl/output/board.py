@@ -46,6 +46,10 @@ _TAGS = {
     "throughput": "time/samples_per_second",
 }
 
+# The event of a round with certain columns, and the entry that each column goes into. Filling in an event again takes
+# a fraction of the time of building one.
+_Form = tuple[Event, list[tuple[str, Summary.Value]]]
+
 
 class Board:
     """Nothing is written before `flush`."""
@@ -62,6 +66,7 @@ class Board:
         for name, task in config.tasks.items():
             scores += [f"{name}/{figure}" for figure in ("accuracy", "loss", *task.metrics)]
         self._scores, self._described = {_tag(column) for column in scores}, set[str]()
+        self._forms: dict[tuple[str, ...], _Form] = {}
 
         self._add(file_version="brain.Event:2")
         for _ in range(2):  # an open TensorBoard now drops what it has of this run. It ignores the first such record.
@@ -72,17 +77,27 @@ class Board:
     def add_round(self, row: Mapping[str, float], seconds_ago: float = 0.0) -> None:
         row = {**row, "throughput": row["samples"] / max(row["seconds"] - self._seconds, 1e-9)}
         self._seconds = row["seconds"]
-        values = {tag: value for column, value in row.items() if (tag := _tag(column))}
-        scores = [tag for tag in values if tag in self._scores]
+        event, entries = self._forms.get(tuple(row)) or self._new_form(tuple(row))
+        for column, value in entries:
+            value.simple_value = row[column]
+        event.step = int(row["round"])
+        self._write(event, seconds_ago)
+
+    def _new_form(self, columns: tuple[str, ...]) -> _Form:
+        tags = {tag: column for column in columns if (tag := _tag(column))}
+        scores = [tag for tag in tags if tag in self._scores]
         if self._held_out:  # also under tags of their own, which no run with test scores has
-            values |= {f"holdout_{tag}": values[tag] for tag in scores}
-        summary = Summary(value=[{"tag": tag, "simple_value": value} for tag, value in values.items()])
-        for value in summary.value:
+            tags |= {f"holdout_{tag}": tags[tag] for tag in scores}
+        event = Event(summary=Summary(value=[{"tag": tag} for tag in tags]))
+        form = event, [*zip(tags.values(), event.summary.value, strict=True)]
+        if self._described.issuperset(scores):
+            self._forms[columns] = form
+        for value in event.summary.value:
             if value.tag in scores and value.tag not in self._described:  # TensorBoard reads a tag's first note only
                 value.metadata.CopyFrom(scalar_metadata(value.tag, self._note))
                 value.metadata.data_class = DATA_CLASS_SCALAR
                 self._described.add(value.tag)
-        self._add(seconds_ago, step=int(row["round"]), summary=summary)
+        return form
 
     def add_picture(self, name: str, picture: Image, step: int) -> None:
         picture.save(buffer := io.BytesIO(), "PNG", compress_level=1)
@@ -100,11 +115,15 @@ class Board:
         append(self._path, self._buffer.getvalue(), durable)
         self._buffer = io.BytesIO()
 
-    def _add(self, seconds_ago: float = 0.0, **fields: Any) -> None:
+    def _add(self, **fields: Any) -> None:
+        self._write(Event(**fields))
+
+    def _write(self, event: Event, seconds_ago: float = 0.0) -> None:
         """A record is an event's length and then the event, each followed by its checksum."""
-        event = Event(wall_time=time.time() - seconds_ago, **fields).SerializeToString()
-        for part in (struct.pack("<Q", len(event)), event):
-            self._buffer.write(part + _checksum(part))
+        event.wall_time = time.time() - seconds_ago
+        content = event.SerializeToString()
+        length = struct.pack("<Q", len(content))
+        self._buffer.writelines((length, _checksum(length), content, _checksum(content)))
 
 
 def _checksum(content: bytes) -> bytes:

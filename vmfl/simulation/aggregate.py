@@ -1,7 +1,6 @@
 """The server's side of a round: from the clients' replies to each task's next global model."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,81 +8,65 @@ import torch
 from torch import Tensor
 
 from vmfl.aggregation import rows as cohort_rows
-from vmfl.aggregation.server import ServerRule
 from vmfl.algorithms.params import Params
 from vmfl.algorithms.protocol import Replies
 from vmfl.data.feed import upload
-from vmfl.engine.model import Weights, unflatten
+from vmfl.engine.model import unflatten
 from vmfl.policies import checks
-from vmfl.policies.protocol import Policy
-from vmfl.simulation.clock import Status
 from vmfl.simulation.cohort_updates import gathered
 from vmfl.simulation.combining import aggregated
-from vmfl.simulation.peers import grouped
+from vmfl.simulation.constants import Constants
 from vmfl.simulation.records import Aggregate, Played, Returned, Totals, failing
-from vmfl.simulation.run import Run, State
-from vmfl.utils.nested import stacked, tensors_in, tensors_like, unstacked, with_tensors
+from vmfl.simulation.run import State
+from vmfl.utils.nested import map_tensors, stacked, tensors_in, tensors_like, unstacked, with_tensors
 
 PATIENCE = 3  # a task has diverged once every update is not finite in this many rounds in a row
 
 
-def aggregate(returned: Sequence[Returned]) -> tuple[list[Played], list[Totals]]:
+def aggregate(returned: Sequence[Returned], constants: Constants) -> tuple[list[Played], list[Totals]]:
     """Eq. 1 and the server's step. A task without a finite update keeps its model and its optimiser's state."""
-    states, totals = {id(one.run): one.assignment.selection.state for one in returned}, list[Totals]()
+    states, totals = {one.run: one.assignment.selection.state for one in returned}, list[Totals]()
     for task in range(len(returned[0].run.tasks) if returned and returned[0].run.training else 0):
-        ordinary = []
+        ordinary, kinds = dict[int, list[Returned]](), constants.server_kind[task]
         for one in returned:
-            run, state, own = one.run, states[id(one.run)], one.assignment.work.tasks == task
-            counted = own & (one.weight > 0)
-            if not (counted.any() or run.privacy):  # with privacy, an empty round gets noise too
-                failed = bool((one.status[own] == Status.diverged).any())
-                states[id(run)] = _with(state, task, failing=state.failing[task] + failed)
-            elif _is_ordinary(run, task):
-                ordinary.append((one, state, one.weight @ counted))
+            run, state, tally = one.run, states[one.run], one.tallies[task]
+            if not (tally.weight > 0 or run.privacy):  # with privacy, an empty round gets noise too
+                states[run] = _with(state, task, failing=state.failing[task] + (tally.diverged > 0))
+            elif run in kinds:
+                ordinary.setdefault(kinds[run], []).append(one)
             else:
                 with failing(run):
-                    states[id(run)] = _in_its_own_way(one, state, task, counted)
-                    totals.append(Totals([run], states[id(run)].params[task].sum(0, keepdim=True)))
-        for group in grouped(ordinary, partial(_server_rule, task)):
-            runs, (stepped, sums) = [one.run for one, *_ in group], _together(group, task)
-            states |= zip(map(id, runs), stepped, strict=True)
+                    counted = (one.assignment.work.tasks == task) & (one.weight > 0)
+                    states[run] = _in_its_own_way(one, state, task, counted)
+                    totals.append(Totals([run], states[run].params[task].sum(0, keepdim=True)))
+        for group in ordinary.values():
+            runs = [one.run for one in group]
+            stepped, sums = _together(group, [states[run] for run in runs], task)
+            states |= zip(runs, stepped, strict=True)
             totals.append(Totals(runs, sums))
 
     def played(one: Returned) -> Played:
-        state = states[id(one.run)]
-        return Played(one.run, one, state, max(state.failing) >= min(PATIENCE, one.run.config.rounds), row={})
+        state = states[one.run]
+        return Played(one.run, one, state, max(state.failing) >= min(PATIENCE, one.run.config.rounds), {})
 
     return [played(one) for one in returned if not one.run.error], totals
 
 
-def _server_rule(task: int, entry: tuple[Returned, State, float]) -> ServerRule:
-    return entry[0].run.rules[task].server
-
-
-def _is_ordinary(run: Run, task: int) -> bool:
-    """Whether a built-in server rule gets the weighted mean of one group's updates."""
-    method = run.methods[task]
-    changed = run.privacy or run.config.asynchrony or method.keeps_rows or method.private or method.has("combine")
-    return run.rules[task].server.declares("takes_stacks") and not (
-        changed or run.policy.overrides(Policy, "send", "combine")
-    )
-
-
-def _together(group: Sequence[tuple[Returned, State, float]], task: int) -> tuple[list[State], Tensor]:
-    """Ordinary runs with one server rule, each with its state and total weight, as tensors [runs, ...]."""
-    run, weights = group[0][0].run, np.array([weight for *_, weight in group])
-    scales = np.array(
-        [1.0 if one.assignment.plan.scale is None else one.assignment.plan.scale[task] for one, *_ in group]
-    )
+def _together(group: Sequence[Returned], states: Sequence[State], task: int) -> tuple[list[State], Tensor]:
+    """Ordinary runs with one server rule, as tensors [runs, ...]. Each has one group, which started from its model."""
+    run, weights = group[0].run, [one.tallies[task].weight for one in group]
+    scales = [1.0 if one.assignment.plan.scale is None else one.assignment.plan.scale[task] for one in group]
     total, scale = upload(np.array([weights, scales]), run.device)[..., None]
-    own_sums = [one.sums[task] for one, *_ in group]
-    sums = Weights(*map(torch.cat, zip(*own_sums, strict=True))) if group[1:] else own_sums[0]
-    params, buffers, servers = stacked([(*state.weights(task), state.servers[task]) for _, state, _ in group])
+    sums, (params, buffers), _ = group[0].sums[task]
+    if len(group) < len(params):
+        rows = upload(np.array([one.sums[task].groups.start for one in group]), run.device)
+        sums, params, buffers = map_tensors(lambda tensor: tensor.index_select(0, rows), (sums, params, buffers))
+    servers = stacked([state.servers[task] for state in states])
     servers, params = run.rules[task].server.step(servers, params, sums.params.div_((total / scale).to(params.dtype)))
-    rows = unstacked((params, buffers + sums.buffers / total, servers), len(group))
+    columns = (unstacked(one, len(group)) for one in (params, buffers + sums.buffers / total, servers))
     return [
-        _with(state, task, params=own[0], buffers=own[1], servers=own[2], failing=0, updated=True)
-        for (_, state, _), own in zip(group, rows, strict=True)
+        _with(state, task, params=own_params, buffers=own_buffers, servers=server, failing=0, updated=True)
+        for state, own_params, own_buffers, server in zip(states, *columns, strict=True)
     ], params.sum(1)
 
 
@@ -96,10 +79,10 @@ def _in_its_own_way(returned: Returned, state: State, task: int, counted: np.nda
 
 def _with(state: State, task: int, **entries: Any) -> State:
     """With this task's entry replaced in some of the state's lists."""
-    lists: dict[str, Any] = {name: [*getattr(state, name)] for name in entries}
     for name, value in entries.items():
-        lists[name][task] = value
-    return state.but(**lists)
+        entries[name] = getattr(state, name).copy()
+        entries[name][task] = value
+    return state.but(**entries)
 
 
 def _stepped(returned: Returned, state: State, task: int, counted: np.ndarray, found: Aggregate) -> State:

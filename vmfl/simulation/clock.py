@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from enum import IntEnum
-from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vmfl.config.devices import Devices, Stragglers
 from vmfl.utils import keys
+from vmfl.utils.ragged import counting, owners, slices
 
 
 class Status(IntEnum):
@@ -31,6 +31,9 @@ class Fleet(NamedTuple):
         defaults = devices.model_dump(exclude={"trace"}) | {"bandwidth": devices.bandwidth or np.inf}
         shape = columns["speed"].shape
         return cls(**{k: np.broadcast_to(np.asarray(v, float), shape) for k, v in (defaults | columns).items()})
+
+    def take(self, index: Any) -> "Fleet":
+        return Fleet(*(column[index] for column in self))
 
 
 class Work(NamedTuple):
@@ -73,19 +76,20 @@ def duration(
 
 
 def play(
-    works: Sequence[Work],
-    fleets: Sequence[Fleet],
+    work: Work,
+    fleet: Fleet,
+    counts: np.ndarray,
     stragglers: Stragglers,
     run_keys: Sequence[int],
-    partial: bool,
-    quorums: Sequence[np.ndarray | None],
+    partial: bool = False,
+    quorums: np.ndarray | None = None,
 ) -> list[Timeline]:
-    """A round of several runs. Each lasts until its last awaited client, or until the deadline that cuts one off."""
-    counts = [len(one.clients) for one in works]
-    work = Work(*map(np.concatenate, zip(*works, strict=True)))
-    own_devices = ([column[one.clients] for column in fleet] for one, fleet in zip(works, fleets, strict=True))
-    fleet, everyone = Fleet(*map(np.concatenate, zip(*own_devices, strict=True))), np.arange(len(work.clients))
-    client_keys = keys.bits(np.repeat(np.array(run_keys, np.int64), counts), work.clients)
+    """A round of several runs. Each lasts until its last awaited client, or until the deadline that cuts one off.
+
+    `work` and `fleet` have the runs' cohorts end to end, whose lengths are `counts`. `quorums` is [runs, tasks].
+    """
+    run, everyone = owners(counts), np.arange(len(work.clients))
+    client_keys = keys.bits(np.array(run_keys, np.int64)[run], work.clients)
     straggles, effort, leaves, when = keys.uniform(client_keys, np.arange(4)[:, None])
     # Partial work comes in units: epochs, or single steps if their number is fixed.
     units = np.where(work.steps > 0, work.steps, work.epochs)
@@ -107,15 +111,30 @@ def play(
     dropped = gone | (straggling & stragglers.drop) | (work.sizes == 0)
     ends = np.minimum(durations, work.deadline)
     late = durations > limit
-    cohorts = [slice(*edges) for edges in pairwise([0, *accumulate(counts)])]
-    for own, quorum in zip(cohorts, quorums, strict=True):
-        for task, wanted in enumerate(() if quorum is None else quorum):
-            members = everyone[own][work.tasks[own] == task]
-            returning = members[~(dropped[members] | late[members])]
-            if len(returning) >= wanted:
-                returning = returning[np.argsort(durations[returning], kind="stable")]
-                late[returning[wanted:]] = True
-                ends[members] = np.minimum(ends[members], ends[returning[:wanted]].max(initial=0))
+    if quorums is not None:
+        teams = run * quorums.shape[1] + work.tasks
+        not_awaited, last_end = _await_quorums(teams, quorums.flatten(), ~(dropped | late), durations, ends)
+        late[not_awaited], ends = True, np.minimum(ends, last_end[teams])
     status = np.where(dropped, Status.dropped, np.where(late, Status.late, Status.completed))
-    steps = units * unit * (status == Status.completed)
-    return [Timeline(steps[own], durations[own], status[own], float(ends[own].max(initial=0))) for own in cohorts]
+    steps, elapsed = units * unit * (status == Status.completed), np.zeros(len(counts))
+    np.maximum.at(elapsed, run, ends)
+    return [
+        Timeline(steps[own], durations[own], status[own], length)
+        for own, length in zip(slices(counts), elapsed.tolist(), strict=True)
+    ]
+
+
+def _await_quorums(
+    teams: np.ndarray, wanted: np.ndarray, returning: np.ndarray, durations: np.ndarray, ends: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """A team is one run's clients of one task, and the server awaits only the `wanted` fastest of each.
+
+    Returns the clients that come too late for that, and when each team's quorum is reached: never, if too few return.
+    """
+    order = np.flatnonzero(returning)
+    order = order[np.lexsort((durations[order], teams[order]))]
+    counts = np.bincount(teams[order], minlength=len(wanted))
+    team, place = counting(counts)
+    awaited, reached = place < wanted[team], np.where(counts >= wanted, 0, np.inf)
+    np.maximum.at(reached, team[awaited], ends[order[awaited]])
+    return order[~awaited], reached

@@ -16,7 +16,7 @@ def aggregated(returned: Returned, state: State, task: int, counted: np.ndarray)
     run, assignment, method = returned.run, returned.assignment, returned.run.methods[task]
     if run.privacy:
         return _private_mean(returned, state, task)
-    sums, norm = returned.sums[task], returned.norm
+    sums, norm = returned.sums[task].own, returned.norm
     if method.keeps_rows:
         members, (rows, buffer_rows) = gathered(returned.pieces[task], "rows", counted)
         rows = with_colluders(returned, task, members, rows)
@@ -43,7 +43,7 @@ def _private_mean(returned: Returned, state: State, task: int) -> Aggregate:
     """Buffers stay as they are, since they are not clipped."""
     run, params = returned.run, state.params[task]
     assert run.privacy
-    total = returned.sums[task].params[0] if task in returned.sums else torch.zeros_like(params)
+    total = returned.sums[task].own.params[0] if task in returned.sums else torch.zeros_like(params)
     norms = returned.norm[(returned.assignment.work.tasks == task) & (returned.weight > 0)]
     key = keys.derive(run.key("noise"), run.tasks[task].name)
     update, clip = run.privacy.noisy_mean(total, norms, state.clips[task], state.noise, key)

@@ -13,7 +13,7 @@ from vmfl.engine.own_scorer import OwnScorer
 from vmfl.engine.survey import ModelProperties
 from vmfl.engine.trainer import Execution, Trained, Trainer
 from vmfl.engine.workers import Workers, usable_cores
-from vmfl.simulation.peers import Constants
+from vmfl.simulation.constants import Constants
 from vmfl.simulation.refusals import refuse_model
 from vmfl.simulation.run import Run
 from vmfl.simulation.task import about
@@ -81,7 +81,7 @@ def running_engines(runs: Sequence[Run], plan: Mapping[str, Any]) -> Iterator[En
                     held.callback(own[-1].release)
                     refuse_model(any(run.privacy for run in runs), own[-1].properties)
         evaluators = [Evaluator(own[method.last]) for own, method in zip(trainers, runs[0].methods, strict=False)]
-        yield Engines(workers, trainers, evaluators, [*map(OwnScorer, evaluators)], Constants(len(runs)))
+        yield Engines(workers, trainers, evaluators, [*map(OwnScorer, evaluators)], Constants(runs))
 
 
 def _trainer(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vmfl import fpc
 from vmfl.policies.padded import MOST_CLIENTS
-from vmfl.simulation.peers import Constants, grouped
+from vmfl.simulation.constants import Constants, grouped
 from vmfl.simulation.records import Played, Totals
 from vmfl.utils.nested import on_host, stacked
 

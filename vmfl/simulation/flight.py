@@ -120,9 +120,9 @@ class _IdleClients:
             cohort = run.policy.select(self._state.policy, view, key if self._asked == 1 else key.split(self._asked))
         self._take(cohort := checks.cohort(cohort, view))
         clients, tasks = (part.cpu().numpy() for part in cohort)
-        work = run.work(clients, tasks, run.sizes[clients, tasks])
+        work = run.work(clients, tasks)
         ((steps, durations, status, _),) = clock.play(
-            [work], [run.fleet], run.config.stragglers, [run.key("clock")], False, [None]
+            work, run.fleet.take(clients), np.array([len(clients)]), run.config.stragglers, [run.key("clock")]
         )
         zeros = np.zeros_like(clients)
         columns = (
@@ -142,6 +142,7 @@ def _assignment(
     run: Run, state: State, probes: Any, jobs: list[Job], versions: list[int], models: list[dict], now: float
 ) -> Assignment:
     """A group is a version of the model."""
+    assert run.config.asynchrony
     clients, tasks, version, started, steps, status = (
         np.array([getattr(job, name) for job in jobs], np.int64)
         for name in ("client", "task", "version", "round", "steps", "status")
@@ -151,8 +152,9 @@ def _assignment(
         own = (tasks == task) & (steps > 0)
         needed, group[own] = np.unique(version[own], return_inverse=True)
         sent[task] = Weights(*stacked([models[task][one] for one in needed.tolist()]))
-    peers, cohort = Peers([run], run.view(state), state.policy), Cohort(*upload(np.array([clients, tasks]), run.device))
+    peers, cohort = Peers.alone(run, state), Cohort(*upload(np.array([clients, tasks]), run.device))
     selection = Selection(run, state, probes, peers, cohort, np.ones(len(clients), bool))
     timeline = Timeline(steps, np.array([job.duration for job in jobs]), status, now - state.sim_time)
-    work, staleness = run.work(clients, tasks, run.sizes[clients, tasks]), np.array(versions)[tasks] - version
-    return Assignment(run, selection, Plan(), work, timeline, group, None, sent, started, staleness)
+    work, staleness = run.work(clients, tasks), np.array(versions)[tasks] - version
+    weight = run.config.asynchrony.weights(staleness)
+    return Assignment(run, selection, Plan(), work, timeline, weight, group, None, sent, started, staleness)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -13,69 +13,72 @@ from vmfl.simulation import clock
 from vmfl.simulation.run import Run, State
 from vmfl.utils import keys
 from vmfl.utils.nested import stacked
-from vmfl.utils.ragged import ranges, starts
+from vmfl.utils.ragged import owners, ranges, slices, starts
 
 ADAM_EPS = 1e-8
 
 
 class Trainees(NamedTuple):
-    """One run's clients that train a task. The arrays have an entry for each."""
+    """The clients of some runs that train a task."""
 
-    run: Run
-    clients: np.ndarray
-    key: int
-    rounds: np.ndarray  # whose learning rate it has
+    runs: Sequence[Run]
+    keys: Sequence[int]  # for each run
+    counts: np.ndarray  # of each run's clients
+    clients: np.ndarray  # run after run
+    rounds: np.ndarray  # for each client: the round whose learning rate it has
 
 
-def lanes_of(parts: Sequence[Trainees], task: int) -> Lanes:
+def lanes_of(trainees: Trainees, task: int) -> Lanes:
     """A lane for each client, with its run's whole local work. The lanes go run after run, a group for each."""
-    counts, name = [len(part.clients) for part in parts], parts[0].run.tasks[task].name
-    indexes, settings = (
-        [part.run.population.training[task] for part in parts],
-        [part.run.rules[task].local for part in parts],
-    )
-    clients, ones = np.concatenate([part.clients for part in parts]), np.ones(sum(counts))
-
-    def by_lane(by_run: Any) -> np.ndarray:
-        return np.repeat(np.array(by_run), counts, axis=0)
-
-    sizes = [index.sizes[part.clients] for part, index in zip(parts, indexes, strict=True)]
-    own = zip(parts, indexes, sizes, strict=True)
-    samples = np.concatenate([index.samples[ranges(index.first[part.clients], size)] for part, index, size in own])
-    work = by_lane([(one.batch_size, one.epochs, one.steps or 0) for one in settings]).T
-    hyper = by_lane([(one.momentum, one.weight_decay, one.prox_mu, one.clip or np.inf, ADAM_EPS) for one in settings])
+    runs, run_keys, counts, clients, _ = trainees
+    name, run_of, settings = runs[0].tasks[task].name, owners(counts), [run.rules[task].local for run in runs]
+    sizes, samples = _samples(trainees, task)
+    work = np.array([(one.batch_size, one.epochs, one.steps or 0) for one in settings])[run_of].T
+    hyper = np.array([(one.momentum, one.weight_decay, one.prox_mu, one.clip or np.inf, ADAM_EPS) for one in settings])
     return Lanes(
         client=clients,
-        group=by_lane(range(len(parts))),
-        sizes=(all_sizes := np.concatenate(sizes)),
-        first=starts(all_sizes),
+        group=run_of,
+        sizes=sizes,
+        first=starts(sizes),
         samples=samples,
-        steps=clock.full_steps(all_sizes, *work),
-        key=keys.bits(by_lane([keys.derive(part.key, name) for part in parts]), clients),
-        weight=ones,
-        loss_power=0 * ones,
-        hyper=dict(zip(("momentum", "weight_decay", "prox_mu", "clip", "eps"), hyper.T, strict=True))
-        | {"lr": np.concatenate([_rates(part, task) for part in parts])},
-        flipped=np.concatenate([_flipped(part, task) for part in parts]),
+        steps=clock.full_steps(sizes, *work),
+        key=keys.bits(np.array([keys.derive(key, name) for key in run_keys])[run_of], clients),
+        weight=np.ones(len(clients)),
+        loss_power=np.zeros(len(clients)),
+        hyper=dict(zip(("momentum", "weight_decay", "prox_mu", "clip", "eps"), hyper[run_of].T, strict=True))
+        | {"lr": _rates(trainees, task)},
+        flipped=_flipped(trainees, task),
         number=np.arange(len(clients)),
     )
 
 
-def _rates(part: Trainees, task: int) -> list[float]:
-    rounds = part.rounds.tolist()
-    rates = {round: part.run.rate(task, round) for round in set(rounds)}
-    return [rates[round] for round in rounds]
+def _samples(trainees: Trainees, task: int) -> tuple[np.ndarray, np.ndarray]:
+    """How many each client has, and their rows of the data set, end to end."""
+    indexes = [run.population.training[task] for run in trainees.runs]
+    clients = [trainees.clients[own] for own in slices(trainees.counts)]
+    sizes = np.concatenate([index.sizes[own] for index, own in zip(indexes, clients, strict=True)])
+    first = np.concatenate([index.first[own] for index, own in zip(indexes, clients, strict=True)])
+    places, by_run = ranges(first, sizes), slices(np.add.reduceat(sizes, starts(trainees.counts)))
+    return sizes, np.concatenate([index.samples[places[own]] for index, own in zip(indexes, by_run, strict=True)])
 
 
-def _flipped(part: Trainees, task: int) -> np.ndarray:
+def _rates(trainees: Trainees, task: int) -> np.ndarray:
+    """Worked out once for each run and round."""
+    count = len(trainees.runs)
+    pairs, pair_of = np.unique(trainees.rounds * count + owners(trainees.counts), return_inverse=True)
+    return np.array([trainees.runs[pair % count].rate(task, pair // count) for pair in pairs.tolist()])[pair_of]
+
+
+def _flipped(trainees: Trainees, task: int) -> np.ndarray:
     """See `Lanes.flipped`."""
-    run, fault = part.run, part.run.rules[task].faulty
-    if fault and fault.changes == "labels":
-        return run.faulty[task][part.clients] * (len(run.tasks[task].arrays.classes or ()) - 1)
-    return np.zeros(len(part.clients), np.int64)
+    flipped = np.zeros(len(trainees.clients), np.int64)
+    for run, own in zip(trainees.runs, slices(trainees.counts), strict=True):
+        if (fault := run.rules[task].faulty) and fault.changes == "labels":
+            flipped[own] = run.faulty[task][trainees.clients[own]] * (len(run.tasks[task].arrays.classes or ()) - 1)
+    return flipped
 
 
-def in_phase(lanes: Lanes, runs: Sequence[Run], counts: Sequence[int], task: int, number: int) -> Lanes:
+def in_phase(lanes: Lanes, runs: Sequence[Run], counts: np.ndarray, task: int, number: int) -> Lanes:
     """The same lanes, with the steps and the pull of one phase. `counts` says how many lanes each run has.
 
     Each phase on one model shuffles the samples in its own way.
@@ -83,7 +86,7 @@ def in_phase(lanes: Lanes, runs: Sequence[Run], counts: Sequence[int], task: int
     phases = runs[0].methods[task].phases
     own, shared = [run.methods[task].phases[number] for run in runs], phases[number].model == "shared"
     epochs = np.repeat([phase.epochs or 0 for phase in own], counts)
-    steps = np.where(epochs > 0, epochs * -(-lanes.sizes // runs[0].batch_sizes[task]), lanes.steps)
+    steps = np.where(epochs > 0, epochs * -(-lanes.sizes // runs[0].terms.batch_size[task]), lanes.steps)
     pull = np.repeat([phase.pull for phase in own], counts) + lanes.hyper["prox_mu"] * shared
     again = any(earlier.model == phases[number].model for earlier in phases[:number])
     key = keys.bits(keys.derive("phase", number), lanes.key) if again else lanes.key

@@ -53,8 +53,6 @@ class Population:
 
     def availability(self, key: int, now: float) -> Availability:
         """For a round with this random key, which could begin at the simulated time `now`."""
-        if self._always_there:
-            return Availability(now, None)
         clients = np.arange(len(self.sizes))
         there = keys.uniform(key, clients) < self.fleet.availability
         if self.trace is None:
@@ -63,7 +61,7 @@ class Population:
         return Availability(start, there & np.isin(clients, online, kind="table"))
 
     @cached_property
-    def _always_there(self) -> bool:
+    def always_there(self) -> bool:
         return self.trace is None and bool((self.fleet.availability == 1).all())
 
     def hash(self) -> str:

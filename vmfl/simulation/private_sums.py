@@ -34,7 +34,7 @@ class PrivateSums:
         self._chance = cohort / clients
         if sampling == "uniform":
             self._chance = min(1, cohort / population.sizes.any(1).sum())
-            if population.availability(0, 0).clients is not None:  # a client might be among very few that are there
+            if not population.always_there:  # a client might be among very few that are there
                 sampling = "public"
             if stateful:  # the others' updates could show when they had the seats, and so when this client had none
                 sampling = "public"

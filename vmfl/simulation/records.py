@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -41,6 +42,7 @@ class Assignment(NamedTuple):
     plan: Any  # the policy's `Plan`, with NumPy arrays for its tensors
     work: Work
     timeline: Timeline
+    weight: np.ndarray  # [cohort]: of its update in the task's sum, before any power of its loss
     group: np.ndarray  # [cohort]: which of the models in `sent` it starts from
     sample_losses: Samples | None  # before training, with the probe of that name
     sent: Mapping[int, Weights]  # by task: what its groups start from, [groups, ...], or the global model
@@ -55,6 +57,30 @@ class Piece(NamedTuple):
     tensors: Mapping[str, list[Tensor]]  # by entry, as `ClientRound` makes them: [members, ...]
 
 
+class Sums(NamedTuple):
+    """One run's sums of weight x update for one task. They stay among those of its stack, to be used together."""
+
+    of_stack: Weights  # [groups, ...]
+    starts: Weights  # [groups, ...]: what each group of the stack started from
+    groups: slice  # this run's
+
+    @property
+    def own(self) -> Weights:
+        return Weights(*(part[self.groups] for part in self.of_stack))
+
+
+class Tally(NamedTuple):
+    """Sums over the clients that one run has selected for one task."""
+
+    slots: float  # how many they are
+    uploads: float  # how many of them completed
+    diverged: float
+    samples: float  # trained on, each epoch counted
+    weight: float
+    samples_with_loss: float
+    loss: float  # summed over those
+
+
 class Returned(NamedTuple):
     """What came back from local training. Every array is [cohort]."""
 
@@ -67,9 +93,10 @@ class Returned(NamedTuple):
     square_loss: np.ndarray
     norm: np.ndarray  # of its update, with the probe `update_norms`
     sample_losses: Samples | None  # after training
-    sums: Mapping[int, Weights]  # by task: each group's sum of weight x update
-    pieces: Mapping[int, list[Piece]]  # by task
-    messages: Mapping[int, list[Tensor]]  # by task: each tensor's weighted and plain sum, [2, ...]
+    tallies: Sequence[Tally]  # by task
+    sums: dict[int, Sums]  # by task
+    pieces: dict[int, list[Piece]]  # by task
+    messages: dict[int, list[Tensor]]  # by task: each tensor's weighted and plain sum, [2, ...]
 
 
 class Aggregate(NamedTuple):
@@ -97,6 +124,11 @@ class Totals(NamedTuple):
     sums: Tensor  # [runs]: of the new parameters, which is finite only if they all are
 
 
+def end_to_end(records: Sequence[Any], *fields: str) -> list[np.ndarray]:
+    """For each field, such as `work.clients`, the arrays of all these records as one."""
+    return [np.concatenate([*map(attrgetter(field), records)]) for field in fields]
+
+
 def given(value: np.ndarray | None, default: Any) -> Any:
     """An entry of a policy's plan, or `default` if the policy left it out."""
     return default if value is None else value
@@ -113,9 +145,11 @@ def failing(*runs: Run) -> Iterator[None]:
 
 
 def each_run(stage: Callable[..., T], records: Sequence[Any], *arguments: Any) -> list[T]:
-    """Apply a stage to each run, or to each run's record."""
+    """Apply a stage to each run, or to each run's record. An error ends that run alone."""
     results = []
     for one in records:
-        with failing(one if isinstance(one, Run) else one.run):
+        try:
             results.append(stage(one, *arguments))
+        except Exception as error:
+            (one if isinstance(one, Run) else one.run).error = error
     return results

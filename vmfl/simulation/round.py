@@ -4,13 +4,12 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
 from vmfl.simulation import sample_losses
 from vmfl.simulation.aggregate import aggregate
+from vmfl.simulation.constants import grouped
 from vmfl.simulation.engines import Engines
 from vmfl.simulation.fairness import with_fairness
-from vmfl.simulation.peers import grouped, peer_key
+from vmfl.simulation.peers import peer_key
 from vmfl.simulation.records import Played, each_run, failing
 from vmfl.simulation.run import Run
 from vmfl.simulation.scores import evaluate
@@ -20,10 +19,10 @@ from vmfl.simulation.training import train_lanes
 
 def advance(runs: Sequence[Run], engines: Engines, began: float) -> list[Played]:
     """Play each run's next round. A run that raises an error keeps its state from before, and the others go on."""
-    peers = grouped(each_run(probed, runs, engines), lambda one: peer_key(one.run, one.state))
-    assignments = _each_group(assign, peers, engines.constants, engines)
+    peers = grouped(each_run(probed, runs, engines), lambda one: peer_key(one.run, one.state, engines.constants))
+    assignments = _each_group(assign, peers, engines)
     returned = train_lanes(assignments, engines)
-    played, totals = aggregate(returned)
+    played, totals = aggregate(returned, engines.constants)
     played = _each_group(observe, grouped(played, lambda one: id(one.returned.assignment.selection.peers)))
     played = with_fairness(played, totals, engines.constants)
     try:
@@ -50,23 +49,18 @@ def _each_group(stage: Callable[..., list], groups: Iterable[Sequence[Any]], *ar
 def record(played: Played, began: float) -> Played:
     """Complete the round's row of metrics."""
     run, returned, state, figures = played.run, played.returned, played.state, dict[str, float]()
-    tasks, trained = returned.assignment.work.tasks, ~np.isnan(returned.loss)
-    samples = returned.samples * trained
-    sums = (
-        np.bincount(tasks, weights, len(run.tasks)).tolist()
-        for weights in (None, samples, samples * np.where(trained, returned.loss, 0))
-    )
-    for task, slots, seen, loss in zip(run.tasks, *sums, strict=True):
-        figures[f"{task.name}/slots"] = slots
-        if seen:
-            figures[f"{task.name}/train_loss"] = loss / seen
+    for task, tally in zip(run.tasks, returned.tallies, strict=True):
+        figures[f"{task.name}/slots"] = int(tally.slots)
+        if tally.samples_with_loss:
+            figures[f"{task.name}/train_loss"] = tally.loss / tally.samples_with_loss
+    samples = int(sum(tally.samples for tally in returned.tallies))
     seconds = run.earlier_seconds + time.perf_counter() - began
-    row = {"round": state.round, "seconds": seconds, "samples": int(returned.samples.sum()), "sim_time": state.sim_time}
+    row = {"round": state.round, "seconds": seconds, "samples": samples, "sim_time": state.sim_time}
     if state.bytes:
         row["bytes_down"], row["bytes_up"] = state.bytes
-    staleness, arrived = returned.assignment.staleness, returned.assignment.timeline.steps > 0
-    if staleness is not None and arrived.any():
+    staleness = returned.assignment.staleness
+    if staleness is not None and (arrived := returned.assignment.timeline.steps > 0).any():
         row["staleness"] = float(staleness[arrived].mean())
     row |= run.privacy.spent(state) if run.privacy else {}
     row |= figures | played.row
-    return played._replace(state=state.but(seconds=seconds, final=row), row=row)
+    return Played(run, returned, state.but(seconds=seconds, final=row), played.diverged, row)

@@ -24,6 +24,7 @@ from vmfl.simulation.population import Availability, draw_population, partition_
 from vmfl.simulation.private_sums import PrivateSums
 from vmfl.simulation.refusals import refuse_run, refuse_task
 from vmfl.simulation.task import SharedTask, about
+from vmfl.simulation.terms import Terms
 from vmfl.utils import keys
 from vmfl.utils.choices import source_hash
 from vmfl.utils.errors import VmflError
@@ -88,15 +89,14 @@ class Run:
         self.clients_with_data = np.count_nonzero(self.sizes, axis=0).tolist()
         self.methods = [task.method(rules) for task, rules in zip(tasks, self.rules, strict=True)]
         self.counts_bytes = training or bool(np.isfinite(self.fleet.bandwidth).any())
-        costs, transfers = [], []
+        costs = []
         for task, method in zip(tasks, self.methods, strict=True):
             with about(task.name):
                 refuse_task(config, task, method, training)
                 costs.append(config.tasks[task.name].cost or task.flops)
-                transfers.append((method.bytes_down, method.bytes_up) if self.counts_bytes else (0, 0))
         refuse_run(config, self.sizes)
-        self.costs, self.transfers = np.array(costs, float), np.array(transfers)  # [tasks], and [tasks, down and up]
-        self._efforts = np.array([rules.algorithm.effort for rules in self.rules])
+        self.costs = np.array(costs, float)  # [tasks]
+        self.terms = Terms.of(config, self.methods, self.costs, self.counts_bytes)
         self.faulty = [
             rules.faulty.chosen(config.clients, config.seed) if rules.faulty else _NOBODY for rules in self.rules
         ]
@@ -113,9 +113,6 @@ class Run:
             for method in self.methods
         ]
         self.tuned: dict[int, dict[str, Any]] = {}  # by task: the copies that the last round was scored by
-        self.batch_sizes, self.epochs, self.steps = np.array(
-            [(rules.local.batch_size, rules.local.epochs, rules.local.steps or 0) for rules in self.rules]
-        ).T
         self.first_view = self._view_before_round_1(config.clients)
         self.state = self._first_state()
         own_models = [task for task, method in enumerate(self.methods) if training and method.has_own_model]
@@ -131,22 +128,9 @@ class Run:
         local = self.rules[task].local
         return local.lr * local.lr_decay ** (round - 1) * local.schedule.share(round, self.first_view.rounds)
 
-    def work(self, clients: np.ndarray, tasks: np.ndarray, sizes: np.ndarray) -> clock.Work:
-        """A full round of local work on so many samples. The arrays broadcast."""
-        batch_size, epochs, steps = self.batch_sizes[tasks], self.epochs[tasks], self.steps[tasks]
-        extra = 0 * sizes
-        if self._other_phases.any():
-            full = clock.processed(clock.full_steps(sizes, batch_size, epochs, steps), sizes, batch_size)
-            extra = self._other_phases[tasks, 0] * sizes + self._other_phases[tasks, 1] * full
-        cost, transfer = (self.costs * self._efforts)[tasks], self.transfers.sum(1)[tasks]
-        deadline = np.full(len(clients), self.config.deadline or np.inf)
-        return clock.Work(clients, tasks, sizes, batch_size, epochs, steps, cost, transfer, deadline, extra)
-
-    @cached_property
-    def _other_phases(self) -> np.ndarray:
-        """[tasks, 2]: what a round has beyond one stretch of the local work, in epochs and in such stretches."""
-        epochs = [[phase.epochs for phase in method.phases[: method.last + 1]] for method in self.methods]
-        return np.array([(sum(filter(None, own)), own.count(None) - 1) for own in epochs])
+    def work(self, clients: np.ndarray, tasks: np.ndarray) -> clock.Work:
+        """A full round of local work for each of these clients."""
+        return self.terms.take(tasks).work(clients, tasks, self.sizes[clients, tasks])
 
     @cached_property
     def client_tests(self) -> list[ClientIndex | None]:
@@ -158,6 +142,8 @@ class Run:
 
     def availability(self) -> Availability:
         """Of the round after the state's."""
+        if self.population.always_there:
+            return Availability(self.state.sim_time, None)
         return self.population.availability(self.key("available"), self.state.sim_time)
 
     def view(self, state: State | None = None) -> View:
@@ -221,9 +207,9 @@ class Run:
         self.earlier_seconds = self.state.seconds
 
     def _view_before_round_1(self, clients: int) -> View:
-        steps = clock.full_steps(self.sizes, self.batch_sizes, self.epochs, self.steps)
-        work = clock.processed(steps, self.sizes, self.batch_sizes)
-        full = self.work(np.arange(clients)[:, None], np.arange(len(self.tasks)), self.sizes)
+        full = self.terms.work(np.arange(clients)[:, None], np.arange(len(self.tasks)), self.sizes)
+        steps = clock.full_steps(self.sizes, full.batch_size, full.epochs, full.steps)
+        work = clock.processed(steps, self.sizes, full.batch_size)
         durations = clock.duration(work + full.extra, full.cost, full.transfer, self.fleet, full.clients)
         sizes, speeds, costs = (upload(array, self.device) for array in (self.sizes, self.fleet.speed, self.costs))
         label_counts = tuple(
@@ -240,7 +226,7 @@ class Run:
             sizes=sizes,
             speeds=speeds,
             costs=costs,
-            batch_sizes=upload(self.batch_sizes, self.device),
+            batch_sizes=upload(full.batch_size, self.device),
             work=upload(work, self.device),
             durations=upload(durations, self.device),
             counts=torch.zeros_like(sizes),

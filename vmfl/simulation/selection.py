@@ -1,7 +1,7 @@
 """The policy's part in a round: who trains which task, how far each gets, and what the policy learns from that."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -11,15 +11,17 @@ from vmfl.engine.model import Weights
 from vmfl.policies import checks, tools
 from vmfl.policies.protocol import Cohort, Feedback, Plan, Policy, Samples, View
 from vmfl.simulation import clock, sample_losses
-from vmfl.simulation.clock import Status, Timeline, Work
+from vmfl.simulation.clock import Status, Work
 from vmfl.simulation.engines import Engines
 from vmfl.simulation.evaluation import probe
 from vmfl.simulation.flight import next_arrivals
-from vmfl.simulation.peers import Constants, Peers
-from vmfl.simulation.records import Assignment, Played, Probed, Selection, given
+from vmfl.simulation.peers import Peers
+from vmfl.simulation.records import Assignment, Played, Probed, Selection, end_to_end, given
 from vmfl.simulation.run import Run
+from vmfl.simulation.terms import Terms
 from vmfl.utils.keys import Key
 from vmfl.utils.nested import on_host
+from vmfl.utils.ragged import owners, slices
 
 
 def probed(run: Run, engines: Engines) -> Probed:
@@ -28,31 +30,55 @@ def probed(run: Run, engines: Engines) -> Probed:
     return Probed(run, probe(run, probes, engines), probes)
 
 
-def assign(together: Sequence[Probed], constants: Constants, engines: Engines) -> list[Assignment]:
+class Chosen(NamedTuple):
+    """The cohorts of some peers, on the host and end to end."""
+
+    seats: np.ndarray  # [runs, seats] bool: those that are taken
+    clients: np.ndarray
+    tasks: np.ndarray
+    plan: Any  # a `Plan` with NumPy arrays. Those with a value for each task are [runs, tasks]
+
+
+def assign(together: Sequence[Probed], engines: Engines) -> list[Assignment]:
     """Select the cohorts of some peers, let their policy plan the local work, and run the simulated clock."""
     runs = [one.run for one in together]
     if runs[0].config.asynchrony:
         return [next_arrivals(*together[0])]
-    peers, losses = Peers.of(runs, [one.state for one in together], constants), None
+    peers, losses = Peers.of(runs, [one.state for one in together], engines.constants), None
     if runs[0].policy.declares("takes_stacks"):
-        cohort, members = _in_seats(peers)
+        cohort, chosen = _in_seats(peers)
     else:
-        cohort, members, losses = _checked(peers, together[0], engines)
+        cohort, chosen, losses = _checked(peers, together[0], engines)
 
-    selections, works = [], []
-    for one, (seats, clients, tasks, plan) in zip(together, members, strict=True):
-        selections.append(Selection(*one, peers, cohort, seats))
-        works.append(_work(one.run, clients, tasks, plan))
-    plans = [plan for *_, plan in members]
-    fleets, keys, quorums = [run.fleet for run in runs], [run.key("clock") for run in runs], [p.quorum for p in plans]
-    timelines = clock.play(works, fleets, runs[0].config.stragglers, keys, plans[0].partial, quorums)
-    return [_assignment(*parts, losses) for parts in zip(selections, plans, works, timelines, strict=True)]
+    (seats, clients, tasks, plan), known = chosen, engines.constants.clients(runs)
+    counts = seats.sum(1)
+    run = owners(counts)
+    terms, fleet = known.terms.take((run, tasks)), known.fleet.take((run, clients))
+    work = _as_planned(terms, clients, tasks, known.sizes[run, clients, tasks], plan)
+    keys = [one.key("clock") for one in runs]
+    timelines = clock.play(work, fleet, counts, runs[0].config.stragglers, keys, plan.partial, plan.quorum)
+
+    completing = np.concatenate([one.steps for one in timelines]) > 0
+    trained = np.zeros((len(runs), len(runs[0].tasks)), bool)
+    trained[run[completing], tasks[completing]] = runs[0].training
+    weight, group = terms.weights(work.sizes, plan.weight), given(plan.group, 0 * tasks)
+    started = np.full_like(tasks, together[0].state.round + 1)
+    has_groups = plan.group is not None or runs[0].policy.overrides(Policy, "send")
+    planned = [name for name, value in plan._asdict().items() if isinstance(value, np.ndarray)]
+
+    assignments = []
+    for number, (one, own, wanted) in enumerate(zip(together, slices(counts), trained.tolist(), strict=True)):
+        selection, own_plan = Selection(*one, peers, cohort, seats[number]), _plan_of(plan, planned, number, own)
+        own_work, timeline = Work(*[column[own] for column in work]), timelines[number]
+        sent = {task: one.state.weights(task) for task, is_trained in enumerate(wanted) if is_trained}
+        assignment = Assignment(
+            one.run, selection, own_plan, own_work, timeline, weight[own], group[own], losses, sent, started[own]
+        )
+        assignments.append(_with_group_models(assignment) if has_groups else assignment)
+    return assignments
 
 
-Members = tuple[np.ndarray, np.ndarray, np.ndarray, Any]  # on the host: the seats taken, clients, tasks and the plan
-
-
-def _in_seats(peers: Peers) -> tuple[Cohort, list[Members]]:
+def _in_seats(peers: Peers) -> tuple[Cohort, Chosen]:
     """Select and plan for all peers at once, with a `PaddedPolicy` that sets `takes_stacks`.
 
     Its cohort has a fixed number of seats, of which the empty ones are dropped here. This is the one place where such a
@@ -66,65 +92,63 @@ def _in_seats(peers: Peers) -> tuple[Cohort, list[Members]]:
 
     cohort, plan = peers.call(decide)
     (clients, tasks), plan = on_host((cohort, plan))
+    clients, tasks = np.atleast_2d(clients, tasks)
+    seats = clients >= 0
     arrays = {name: np.atleast_2d(one) for name, one in plan._asdict().items() if isinstance(one, np.ndarray)}
-    members = []
-    for run, (own_clients, own_tasks) in enumerate(zip(np.atleast_2d(clients), np.atleast_2d(tasks), strict=True)):
-        seats = own_clients >= 0
-        own = {name: one[run] if name in checks.BY_TASK else one[run][seats] for name, one in arrays.items()}
-        members.append((seats, own_clients[seats], own_tasks[seats], plan._replace(**own) if own else plan))
-    return cohort, members
+    plan = plan._replace(**{name: one if name in checks.BY_TASK else one[seats] for name, one in arrays.items()})
+    return cohort, Chosen(seats, clients[seats], tasks[seats], plan)
 
 
-def _checked(peers: Peers, one: Probed, engines: Engines) -> tuple[Cohort, list[Members], Samples | None]:
+def _checked(peers: Peers, one: Probed, engines: Engines) -> tuple[Cohort, Chosen, Samples | None]:
     """Select and plan for one run, with any other policy. It may be the user's, so all that it returns is checked."""
     run, state, view = one.run, peers.policy_state, peers.view
-    key = Key(run.key("select"), run.device)
+    key = Key(peers.keys[0], run.device)
     with checks.unchanged(view):
         cohort = checks.cohort(run.policy.select(state, view, key), view)
     clients, tasks = on_host(cohort)
     losses = sample_losses.of_cohort(run, clients, tasks, engines) if "sample_losses" in one.probes else None
     plan = run.policy.plan(state, view, cohort, sample_losses.copied(losses), key)
-    plan = checks.plan(plan, len(clients), int(run.sizes[clients, tasks].sum()), len(run.costs))
-    return cohort, [(np.ones(len(clients), bool), clients, tasks, on_host(plan))], losses
+    plan = on_host(checks.plan(plan, len(clients), int(run.sizes[clients, tasks].sum()), len(run.costs)))
+    by_task = {name: value[None] for name in checks.BY_TASK if (value := getattr(plan, name)) is not None}
+    return cohort, Chosen(np.ones((1, len(clients)), bool), clients, tasks, plan._replace(**by_task)), losses
 
 
-def _work(run: Run, clients: np.ndarray, tasks: np.ndarray, plan: Any) -> Work:
-    sizes = run.sizes[clients, tasks]
+def _as_planned(terms: Terms, clients: np.ndarray, tasks: np.ndarray, sizes: np.ndarray, plan: Any) -> Work:
     if plan.keep is not None:
-        sizes = np.bincount(np.repeat(np.arange(len(sizes)), sizes)[plan.keep], minlength=len(sizes))
-    work = run.work(clients, tasks, sizes)
-    if plan.cost is None and plan.deadline is None:
-        return work
+        sizes = np.bincount(owners(sizes)[plan.keep], minlength=len(sizes))
+    work = terms.work(clients, tasks, sizes)
     deadline = np.minimum(given(plan.deadline, np.inf), work.deadline)
     return work._replace(cost=work.cost * given(plan.cost, 1), deadline=deadline)
 
 
-def _assignment(selection: Selection, plan: Any, work: Work, timeline: Timeline, losses: Samples | None) -> Assignment:
-    """Work out the models that the clients start from. Only the clients that will complete are trained."""
-    run, state, tasks = selection.run, selection.state, work.tasks
-    sent, group = {}, given(plan.group, 0 * tasks)
-    has_groups = plan.group is not None or run.policy.overrides(Policy, "send")
-    for task in sorted({*tasks[timeline.steps > 0].tolist()}) if run.training else ():
-        sent[task] = state.weights(task)
-        if has_groups:
-            params = run.policy.send(state.params[task], run.tasks[task].model.params)
-            checks.groups(group[(tasks == task) & (timeline.steps > 0)], params)
-            sent[task] = Weights(params, state.buffers[task].expand(len(params), -1))
-    return Assignment(run, selection, plan, work, timeline, group, losses, sent, 0 * tasks + (state.round + 1))
+def _plan_of(plan: Any, names: Sequence[str], run: int, own: slice) -> Any:
+    """One run's part of these entries of its peers' plan. Only a run without peers can have `keep`."""
+    parts = {name: getattr(plan, name)[run if name in checks.BY_TASK else own] for name in names if name != "keep"}
+    return plan._replace(**parts) if parts else plan
+
+
+def _with_group_models(assignment: Assignment) -> Assignment:
+    """Let the policy make the models that its groups start from."""
+    run, completing, sent = assignment.run, assignment.timeline.steps > 0, {}
+    for task, weights in assignment.sent.items():
+        params = run.policy.send(weights.params, run.tasks[task].model.params)
+        checks.groups(assignment.group[completing & (assignment.work.tasks == task)], params)
+        sent[task] = Weights(params, weights.buffers.expand(len(params), -1))
+    return assignment._replace(sent=sent)
 
 
 def observe(together: Sequence[Played]) -> list[Played]:
     """Tell the policy how the round went for some peers, and count the round."""
     first = together[0].returned.assignment.selection
     peers, cohort, policy = first.peers, first.cohort, first.run.policy
-    row_of = {id(run): row for row, run in enumerate(peers.runs)}
+    row_of = {run: row for row, run in enumerate(peers.runs)}
+    returned, rows = [one.returned for one in together], [row_of[one.run] for one in together]
+    fields = "status", "samples", "loss", "square_loss", "assignment.timeline.duration", "assignment.work.deadline"
+    status, samples, *others = end_to_end(returned, *fields)
+    runs, seats = np.nonzero([one.assignment.selection.seats for one in returned])
     table = np.full((len(peers.runs), 6, len(first.seats)), np.nan)
-    for one in together:
-        returned, assignment = one.returned, one.returned.assignment
-        completed = (returned.status == Status.completed) & (returned.samples > 0)
-        times = assignment.timeline.duration, assignment.work.deadline
-        figures = completed, returned.samples, returned.loss, returned.square_loss, *times
-        table[row_of[id(one.run)]][:, assignment.selection.seats] = figures
+    completed = (status == Status.completed) & (samples > 0)
+    table[np.array(rows)[runs], :, seats] = np.column_stack([completed, samples, *others])
     losses = sample_losses.copied(together[0].returned.sample_losses)
 
     def after(state: Any, view: View, key: Key, cohort: Cohort, figures: Tensor) -> tuple[Any, Tensor, Tensor]:
@@ -136,19 +160,23 @@ def observe(together: Sequence[Played]) -> list[Played]:
         return state, counts, tools.put(view.losses, cohort, loss, ~loss.isnan())
 
     results = peers.each(peers.call(after, cohort, upload(table if peers.runs[1:] else table[0], first.run.device)))
-    return [_counted(one, *results[row_of[id(one.run)]]) for one in together]
+    return [_counted(one, *results[row]) for one, row in zip(together, rows, strict=True)]
 
 
 def _counted(played: Played, policy: Any, counts: Tensor, losses: Tensor) -> Played:
     run, returned, state = played.run, played.returned, played.state
-    timeline, (down, up) = returned.assignment.timeline, run.transfers[returned.assignment.work.tasks].T
+    (down, up), diverged = state.bytes or (0, 0), state.diverged_updates
+    for tally, method in zip(returned.tallies, run.methods, strict=True):
+        diverged += int(tally.diverged)
+        if state.bytes:
+            down, up = down + int(tally.slots) * method.bytes_down, up + int(tally.uploads) * method.bytes_up
     state = state.but(
         policy=policy,
         counts=counts,
         losses=losses,
         round=state.round + 1,
-        sim_time=run.availability().start + timeline.elapsed,
-        bytes=state.bytes and (state.bytes[0] + int(down.sum()), state.bytes[1] + int(up @ (timeline.steps > 0))),
-        diverged_updates=state.diverged_updates + int(np.count_nonzero(returned.status == Status.diverged)),
+        sim_time=run.availability().start + returned.assignment.timeline.elapsed,
+        bytes=state.bytes and (down, up),
+        diverged_updates=diverged,
     )
-    return played._replace(state=state)
+    return Played(run, returned, state, played.diverged, played.row)

@@ -71,8 +71,13 @@ def stacked(values: Sequence[Any]) -> Any:
 
 def unstacked(value: Any, count: int) -> list[Any]:
     """The opposite of `stacked`, as views."""
-    rows = [*zip(*(tensor.unbind() for tensor in tensors_in(value)), strict=True)]
-    return [with_tensors(value, row) for row in rows or [()] * count]
+    if isinstance(value, Tensor):
+        return [*value.unbind()]
+    if not (isinstance(value, (tuple, list, dict)) and value):
+        return [copy.copy(value) for _ in range(count)]
+    if isinstance(value, dict):
+        return [dict(zip(value, row, strict=True)) for row in unstacked([*value.values()], count)]
+    return [_refilled(value, [*row]) for row in zip(*(unstacked(item, count) for item in value), strict=True)]
 
 
 def on_host(value: Any) -> Any:

@@ -1,5 +1,7 @@
 """Runs of different lengths laid end to end, as clients' samples are."""
 
+from itertools import accumulate, pairwise, starmap
+
 import numpy as np
 
 
@@ -7,9 +9,19 @@ def starts(counts: np.ndarray) -> np.ndarray:
     return np.cumsum(counts) - counts
 
 
+def slices(counts: np.ndarray) -> list[slice]:
+    """For counts [2, 3]: 0:2 and 2:5."""
+    return [*starmap(slice, pairwise(accumulate(counts.tolist(), initial=0)))]
+
+
+def owners(counts: np.ndarray) -> np.ndarray:
+    """For counts [2, 3]: [0, 0, 1, 1, 1]."""
+    return np.repeat(np.arange(len(counts)), counts)
+
+
 def counting(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For counts [2, 3]: the owner of each item, [0, 0, 1, 1, 1], and its number there, [0, 1, 0, 1, 2]."""
-    return np.repeat(np.arange(len(counts)), counts), ranges(np.zeros(len(counts), int), counts)
+    return owners(counts), ranges(np.zeros(len(counts), int), counts)
 
 
 def ranges(first: np.ndarray, counts: np.ndarray) -> np.ndarray:
