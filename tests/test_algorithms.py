@@ -347,7 +347,7 @@ def test_only_clients_that_trained_have_state(train):
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        ({"algorithm": "fedper"}, "set eval.holdout"),
+        ({"algorithm": "fedper", "partition": [[client] for client in range(10)]}, "set eval.holdout"),
         ({"algorithm": {"name": "fedper", "head": "fc"}, "eval.holdout": 0.2}, "unknown layer or parameter 'fc'"),
         ({"algorithm": "fednova", "local.optimizer": "adam"}, "plain sgd"),
         ({"algorithm": "scaffold", "local.optimizer": "adamw"}, "local.optimizer sgd"),

@@ -1,5 +1,6 @@
 """Algorithms as users write them: natural forms give the right numbers, and mistakes get a clear error."""
 
+import numpy as np
 import pytest
 import torch
 from methods import toy, weight
@@ -96,3 +97,19 @@ def test_a_mistake_is_named_before_round_1(train, methods, reason, tmp_path):
 def test_a_loss_of_another_shape_is_refused(train):
     with pytest.raises(vmfl.VmflError, match="one for each sample"):
         train(config=toy([2, 6], algorithm=algorithm(loss=lambda _, step, batch: batch.losses[:, None])))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("flipping", [False, True])
+def test_a_client_knows_its_label_counts(train, blobs, device, flipping):
+    class Telling(vmfl.Algorithm):
+        def finish(self, client, trained):
+            return Reply(0 * trained.update + (client.label_counts * torch.tensor([1, 10, 100]).to(client.lr)).sum())
+
+    settings = {"algorithm": Telling(), "rounds": 1, "per_round": 1, "tasks.b": None, "device": device}
+    settings |= {"faulty": {"name": "label-flip", "share": 0.99}} if flipping else {}
+    moved, still = train(settings), train(settings | {"algorithm": "fedavg", "local.lr": 0})
+    labels = np.load(blobs)["y_train"][moved.partition("a")[moved.selections["client"][0]]]
+    expected = np.bincount(2 - labels if flipping else labels, minlength=3) @ [1, 10, 100]
+    for after, before in zip(moved.state_dict("a").values(), still.state_dict("a").values(), strict=True):
+        torch.testing.assert_close(after - before, torch.full_like(before, expected))

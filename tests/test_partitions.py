@@ -3,6 +3,7 @@ import pytest
 
 from vmfl.data.partitions import (
     ClientIndex,
+    ClientIndex,
     Dirichlet,
     Iid,
     Labels,
@@ -123,3 +124,13 @@ def test_clients_beyond_the_parts_repeat_them():
     assert np.array_equal(samples[10:], samples[:4])
     with pytest.raises(VmflError, match="parts is 10, but there are only 9 clients"):
         divide(Similarity(parts=10), 9)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_test_samples_are_divided_like_the_training_samples(seed):
+    """Class 0 is shared 3 : 1 : 0, class 1 is the last client's, and class 2 goes by the sizes 3 : 1 : 4."""
+    training, labels = ClientIndex(np.arange(8), np.array([3, 1, 4])), np.array([0, 0, 0, 0, 1, 1, 1, 1])
+    test_labels = np.repeat([0, 1, 2], [8, 5, 16])
+    found = training.alike(labels, test_labels, np.random.default_rng(seed))
+    assert found.label_counts(test_labels).tolist() == [[6, 0, 6], [2, 0, 2], [0, 5, 8]]
+    assert sorted(found.samples) == [*range(29)]

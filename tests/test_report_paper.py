@@ -92,6 +92,21 @@ def test_personalised_and_global_methods_are_tuned_and_compared(small, blobs, tm
     assert "best test accuracy" in result.verdicts[0]
 
 
+def test_a_personalised_method_is_tuned_on_a_drawn_partition_and_reported_on_the_test_split(small, tmp_path):
+    settings = {"rounds": 2, "eval.holdout": 0.3, "partition": {"name": "dirichlet", "alpha": 0.3}}
+    grid = {"algorithm": ["fedavg", "ditto"], "local.lr": [0.0001, 0.3]}
+    sweep = vmfl.sweep(small, settings, grid=grid, out=tmp_path / "s", quiet=True)
+    report = vmfl.report(tmp_path / "s", tune="local.lr", metrics="accuracy,client_worst", rename={"ditto": "Ours"})
+    main = (report.folder / "main-table.tex").read_text()
+    assert "Ours" in main and "ditto" not in main and "hold-out accuracy" not in main
+    for run in sweep.runs[1::2]:
+        assert f"{100 * run.summary['final']['a/test_accuracy']:.2f}" in (report.folder / "table.md").read_text()
+    assert any(note.startswith("Flattered by tuning: a/client_worst") for note in report.notes)
+    for names, message in (({"dito": "Ours"}, "ditto"), ({"ditto": "fedavg"}, "a name of its own")):
+        with pytest.raises(VmflError, match=message):
+            vmfl.report(tmp_path / "s", tune="local.lr", rename=names)
+
+
 def test_tuning_passes_over_lost_runs_and_lucky_seeds(tmp_path):
     for rate, scores in {0: [0.6, 0.5], 1: [0.55, 0.45, 1.0], 2: [0.9]}.items():
         for seed, score in enumerate(scores):
@@ -116,7 +131,7 @@ def test_tuning_two_keys_of_a_regression_takes_the_least_loss(tmp_path):
     ("key", "summary", "message"),
     [
         ("local.lr", {}, "never chooses on test data.*eval.holdout"),
-        ("local.lr", {"scored_on": {"t": "clients' test data"}, "personalised": {"t": True}}, "both eval.holdout"),
+        ("local.lr", {"scored_on": {"t": "clients' test data"}, "personalised": {"t": True}}, "needs eval.holdout"),
         ("local.lr", {"scored_on": {"t": "hold-outs"}, "personalised": {"t": True}}, "personalised.*client_test"),
         ("local.lr", {"mode": "schedule"}, "without training"),
         ("lr", {}, "whole key, such as local.lr"),

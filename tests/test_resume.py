@@ -25,7 +25,7 @@ import os
 import vmfl.experiment.loop
 from vmfl.policies import POLICIES
 
-vmfl.experiment.loop.CHECKPOINT_SECONDS = vmfl.experiment.loop.CHECKPOINT_SPACING = 0
+vmfl.experiment.loop.CHECKPOINT_SECONDS = vmfl.experiment.loop.SPACING = 0
 
 
 class Interrupting(POLICIES["oort"]):
@@ -46,7 +46,7 @@ def test_six_rounds_against_three_and_a_resume(train, name):
 @pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")
 @pytest.mark.parametrize(("name", "status"), [("SIGINT", "stopped"), ("SIGTERM", "stopped"), ("SIGKILL", "running")])
 def test_after_a_signal(small, train, tmp_path, monkeypatch, name, status):
-    for interval in ("CHECKPOINT_SECONDS", "CHECKPOINT_SPACING"):  # the policy's file changes them
+    for interval in ("CHECKPOINT_SECONDS", "SPACING"):  # the policy's file changes them
         monkeypatch.setattr(loop, interval, getattr(loop, interval))
     (tmp_path / "policy.py").write_text(INTERRUPTING)
     (config := tmp_path / "config.yaml").write_text(

@@ -62,6 +62,15 @@ def _overrides(options: dict[str, Any]) -> dict[str, Any]:
     return _pairs(options["sets"], "--set") | named
 
 
+def _new_names(given: list[str] | None) -> dict[str, str]:
+    """A method's name may have `=` in it, as in `mu=0.1`, so the last one divides."""
+    pairs = [text.rpartition("=") for text in given or ()]
+    for old, _, new in pairs:
+        if not old:
+            raise VmflError(f"--rename takes OLD=NEW, not '{new}'")
+    return {old.strip(): new.strip() for old, _, new in pairs}
+
+
 def _targets(texts: list[str] | None) -> dict[str, float]:
     """Accuracies by task. The one without a task, which is for the mean over the tasks, has the empty name."""
     targets = {}
@@ -167,6 +176,7 @@ def report(
     ] = None,
     at: Annotated[int | None, _option("Read the table at this round.", metavar="ROUND")] = None,
     last: Annotated[int, _option("Average the evaluations of the last N rounds.", metavar="N")] = 1,
+    rename: Annotated[list[str] | None, _option("Show a method under another name.", metavar="OLD=NEW")] = None,
 ) -> None:
     """Make tables and figures of runs and sweeps."""
     from rich.console import Console
@@ -174,6 +184,7 @@ def report(
     from vmfl.reports import report
 
     options: dict[str, Any] = {"baseline": baseline, "tune": tune, "metrics": metrics, "spread": spread}
+    options["rename"] = _new_names(rename)
     report(folders, out, target=_targets(target), at=at, last=last, **options).show(Console())
 
 

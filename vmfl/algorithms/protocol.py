@@ -44,6 +44,7 @@ class Client(NamedTuple):
     prox_mu: Tensor
     loss: Tensor  # of the received model on its training samples, if the algorithm has `reads_loss`
     phase: str
+    label_counts: Tensor  # [classes]: of the samples that it trains on. Without classes, its one entry is `samples`
 
 
 class Step(NamedTuple):

@@ -65,5 +65,10 @@ class Arrays:
     packing: Packing | None = None  # if each row of the inputs holds several, or a padded sequence
 
     @property
+    def has_one_class_each(self) -> bool:
+        """As opposed to a number, or a label at each position of a sequence or an image."""
+        return bool(self.classes) and self.y_train.ndim == 1
+
+    @property
     def is_image(self) -> bool:
         return self.x_train.dtype == np.uint8 and self.x_train.ndim == 4

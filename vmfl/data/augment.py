@@ -32,10 +32,11 @@ class Augment(Settings):
         return bool(self.flip or self.shift or self.rotate or self.shear or self.scale)
 
     def __call__(self, images: Tensor, sample_keys: Tensor) -> Tensor:
-        """`images` is [batch, height, width, channels], from 0 to 255."""
+        """`images` is [batch, height, width, channels], from 0 to 255. The result is float32."""
         draws = keys.uniform(sample_keys, torch.arange(9, device=images.device)[:, None]).float() * 2 - 1
         if self.moves:
-            images = self._warp(images, *draws[:6])
+            images = self._warp(images, *draws[:6])  # while a pixel is one byte, and not four
+        images = images.float()
         return self._recolour(images, *(1 + self.jitter * draws[6:, :, None, None])) if self.jitter else images
 
     def _warp(

@@ -76,9 +76,7 @@ class Feed:
         """The samples at `rows` (on `self.store`), normalised; augmented too if each has a key. Images stay NHWC."""
         x = self.x.index_select(0, rows).to(self.device, non_blocking=True)
         if self.affine:
-            x = x.float()
-            if self.augment and keys is not None:
-                x = self.augment(x, keys)
+            x = self.augment(x, keys) if self.augment and keys is not None else x.float()
             torch.addcmul(self.affine[1], x, self.affine[0], out=x)
         return x
 

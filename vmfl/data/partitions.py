@@ -39,15 +39,29 @@ class ClientIndex:
             self.samples[ranges(self.first + kept, held)], held
         )
 
-    def label_counts(self, labels: np.ndarray, clients: int | None = None) -> np.ndarray:
+    def label_counts(self, labels: np.ndarray, clients: int | None = None, classes: int | None = None) -> np.ndarray:
         """[clients, classes], of the first so many clients."""
-        sizes, classes, counts = self.sizes[:clients], int(labels.max()) + 1, []
+        sizes, classes, counts = self.sizes[:clients], classes or int(labels.max()) + 1, []
         for begin in range(0, len(sizes), _BLOCK):
             block = sizes[begin : begin + _BLOCK]
             own = labels[self.samples[self.first[begin] : self.first[begin] + block.sum()]]
             cells = np.repeat(np.arange(len(block)) * classes, block) + own
             counts.append(np.bincount(cells, minlength=len(block) * classes).reshape(-1, classes))
         return np.concatenate(counts)
+
+    def alike(self, labels: np.ndarray, other_labels: np.ndarray, random: Random) -> "ClientIndex":
+        """Divide other samples among the same clients: each gets the share of each class that it has of these.
+
+        A class that no client has is divided by the clients' sizes.
+        """
+        counts = self.label_counts(labels, classes=int(max(labels.max(), other_labels.max())) + 1)
+        owners = np.empty(len(other_labels), np.int64)
+        for label in np.unique(other_labels):
+            samples = random.permutation(np.flatnonzero(other_labels == label))
+            ends = np.cumsum(counts[:, label] if counts[:, label].any() else self.sizes)
+            evenly_apart = (np.arange(len(samples)) + random.random()) * ends[-1] / len(samples)
+            owners[samples] = np.searchsorted(ends[:-1], evenly_apart, side="right")
+        return ClientIndex.of(owners, len(self.sizes), random)
 
 
 class Partition(Choice):

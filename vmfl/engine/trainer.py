@@ -130,7 +130,7 @@ class Trainer:
         how = "with unpadded batches" if now.padded != before.padded else "without accelerations"
         how = "in the plain loop" if now.plain else f"without {dropped[0]}" if len(dropped) == 1 else how
         fallback = f"from round {request.round} on it trains {how}, because {outcome.text}"
-        log.warning(f"{self.name}: {fallback}")
+        log.warning(f"{self.name}: {fallback}. That may be slower, and needs nothing from you")
         return trained._replace(fallback=fallback)
 
     def evaluation_loop(self, make_module: MakeModule) -> PlainLoop:

@@ -20,7 +20,7 @@ from vmfl.utils.errors import VmflError
 
 FLUSH_SECONDS = 1.0
 CHECKPOINT_SECONDS = 5.0
-CHECKPOINT_SPACING = 50  # times as long as the last checkpoint took, if that is longer
+SPACING = 50  # times as long as the last flush or checkpoint took, if that is longer
 
 
 class Watcher(Protocol):
@@ -80,8 +80,8 @@ def execute(stack: Stack, cache: Cache, watcher: Watcher, goes_on: GoesOn | None
 def _play(recorders: Sequence[Recorder], engines: Engines, watcher: Watcher, goes_on: GoesOn | None) -> None:
     active = {id(recorder.run): recorder for recorder in recorders}
     early_stops = {key: EarlyStop(recorder) for key, recorder in active.items()}
-    began = flushed = time.perf_counter()
-    next_checkpoint = began + CHECKPOINT_SECONDS
+    began = time.perf_counter()
+    next_flush, next_checkpoint = began + FLUSH_SECONDS, began + CHECKPOINT_SECONDS
     while True:
         stopping = watcher.stopping()
         for key, recorder in list(active.items()):
@@ -94,12 +94,11 @@ def _play(recorders: Sequence[Recorder], engines: Engines, watcher: Watcher, goe
         if now > next_checkpoint:
             for recorder in active.values():
                 recorder.checkpoint()
-            flushed = time.perf_counter()
-            next_checkpoint = flushed + max(CHECKPOINT_SECONDS, CHECKPOINT_SPACING * (flushed - now))
-        elif now > flushed + FLUSH_SECONDS:
+            next_checkpoint = _next_time(now, CHECKPOINT_SECONDS)
+        elif now > next_flush:
             for recorder in active.values():
                 recorder.flush()
-            flushed = now
+            next_flush = _next_time(now, FLUSH_SECONDS)
         for played in advance([recorder.run for recorder in active.values()], engines, began):
             key, recorder, row = id(played.run), active[id(played.run)], played.row
             try:
@@ -113,6 +112,12 @@ def _play(recorders: Sequence[Recorder], engines: Engines, watcher: Watcher, goe
             watcher.update(recorder.folder.path, row)
             if not wanted:
                 active.pop(key).close()
+
+
+def _next_time(began: float, least_pause: float) -> float:
+    """When to write again, after writing from `began` until now. Writing many runs must not hold up their rounds."""
+    now = time.perf_counter()
+    return now + max(least_pause, SPACING * (now - began))
 
 
 def _selections(played: Played) -> list[list]:

@@ -64,7 +64,8 @@ class Display:
             self._count * _LINES // self._total > before * _LINES // self._total or now > self._shown + 60
         ):
             left = (now - self._began) * (self._total - self._count) / max(self._count - self._first, 1)
-            self.say(f"round {self._count}/{self._total}  {self._status()}  {left:.0f} s left")
+            of_all = " of all runs" * (len(self._done) > 1)
+            self.say(f"round {self._count}/{self._total}{of_all}  {self._status()}  {left:.0f} s left")
         else:
             return
         self._shown = now

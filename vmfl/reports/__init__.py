@@ -18,7 +18,7 @@ from vmfl.reports.formats import csv, markdown, print_table
 from vmfl.reports.groups import gather
 from vmfl.reports.latex import latex
 from vmfl.reports.metrics import kind
-from vmfl.reports.names import compare
+from vmfl.reports.names import compare, renamed
 from vmfl.reports.notes import MISSING_LETTERS, notes_on
 from vmfl.reports.page import page
 from vmfl.reports.runs import find_runs
@@ -64,6 +64,7 @@ def report(
     tune: str | Sequence[str] | None = None,
     metrics: str | Sequence[str] | None = None,
     spread: str = "ci",
+    rename: Mapping[str, str] | None = None,
 ) -> Report:
     """Write tables, figures and an HTML page about the runs in or under `folders`.
 
@@ -71,7 +72,8 @@ def report(
     from. `target` is an accuracy to time the runs to, or one for each of some tasks. Runs are read at round `at` or at
     their end, with evaluations averaged over the `last` rounds up to it. `tune` names settings, such as "local.lr", of
     which each method keeps the values that are best on validation data. `metrics` are those of the main table, and
-    `spread` is what follows each mean: "ci" for its 95% interval, or "sd" for the standard deviation.
+    `spread` is what follows each mean: "ci" for its 95% interval, or "sd" for the standard deviation. `rename` maps
+    methods' names to those that the tables and figures are to show.
     """
     paths = [Path(folder) for folder in ([folders] if isinstance(folders, str | Path) else folders)]
     if not paths:
@@ -89,11 +91,12 @@ def report(
     groups = gather(runs, at)
     if keys := _listed(tune):
         groups = tuning.tune(groups, keys, reading)
-    comparison = summarise(compare(groups, baseline), reading)
+    comparison = summarise(renamed(compare(groups, baseline), rename or {}), reading)
     _check_targets(comparison)
     chosen = _chosen_metrics(_listed(metrics), comparison)
     tables, said = Layout(comparison, chosen, spread).tables(), list(verdicts(comparison, chosen))
     notes, drawn, description = notes_on(comparison.groups, at), pictures(comparison), describe(comparison)
+    notes += tuning.notes_on_metrics(comparison.groups, chosen)
     if any(picture.lacks_letters for picture in drawn):
         notes.append(MISSING_LETTERS)
 
@@ -147,7 +150,10 @@ def _chosen_metrics(names: list[str], comparison: Comparison) -> list[str]:
         found = found or [metric for metric in known if kind(metric).lower() == name.lower()]
         if not found:
             raise unknown("metric", name, known)
-        chosen += found
+        for metric in found:  # a tuned row was chosen by its hold-outs, so those would flatter it
+            task, slash, score = metric.rpartition("/")
+            on_test = f"{task}{slash}test_{'accuracy' if score == 'client_pooled' else score}"
+            chosen += [on_test if group.shows_test and on_test in known else metric for group in comparison.groups]
     return list(dict.fromkeys(chosen))
 
 

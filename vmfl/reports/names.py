@@ -7,7 +7,7 @@ figure panels all work among the groups of one setting.
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
@@ -209,3 +209,15 @@ def compare(groups: list[Group], baseline: str | None = None) -> list[Group]:
     for group in groups:
         group.keys = [key for key in group.keys if key not in group.by_hand]
     return [group for block in by_setting(groups).values() for group in block]
+
+
+def renamed(groups: list[Group], names: Mapping[str, str]) -> list[Group]:
+    """With the user's own names for some methods."""
+    now = {group.method: names.get(group.method, group.method) for group in groups}
+    for old in sorted(names.keys() - now.keys()):
+        raise unknown("method to rename", old, now)
+    if "" in now.values() or len({*now.values()}) < len(now):
+        raise VmflError("rename must leave each method a name of its own")
+    for group in groups:
+        group.method = now[group.method]
+    return groups

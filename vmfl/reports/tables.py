@@ -264,4 +264,5 @@ def tried(group: Group) -> str:
             lost = all(one.lost for one in family if one.config.get(key) == value)
             words.append(text(value) + " (lost runs)" * lost)
         lists.append(", ".join(words))
-    return " x ".join(filter(None, lists))
+    lists = [*filter(None, lists)]
+    return " x ".join(f"[{one}]" if lists[1:] else one for one in lists)

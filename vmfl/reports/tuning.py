@@ -8,6 +8,7 @@ import pandas as pd
 
 from vmfl.output.results import HOLD_OUT, VALIDATION
 from vmfl.reports.groups import Group, Tuning, rank, text
+from vmfl.reports.metrics import data_of
 from vmfl.reports.runs import SavedRun
 from vmfl.reports.scores import Reading, read
 from vmfl.utils.errors import VmflError, unknown
@@ -85,8 +86,7 @@ def validation_columns(run: SavedRun) -> tuple[list[str], str]:
         if run.is_personalised(task) and not has_both:
             raise VmflError(
                 f"--tune never chooses on test data, and {run.folder} is personalised, with only one kind of data to "
-                "score on. It needs both eval.holdout, to choose by, and client_test with the partition "
-                "natural, to report"
+                "score on. It needs eval.holdout to choose by and, if its partition is natural or given, client_test"
             )
         if f"{task}/val_loss" in logged:
             prefixes.append(f"{task}/val_")
@@ -111,6 +111,13 @@ def edge(group: Group, key: str) -> str:
     if len(numbers) < 2 or not group.tuning.data:
         return ""
     return "smallest" if value == numbers[0] != 0 else "largest" if value == numbers[-1] else ""
+
+
+def notes_on_metrics(groups: list[Group], metrics: list[str]) -> Iterator[str]:
+    """Some metrics, such as the worst tenth of the clients, exist only for the hold-outs."""
+    tuned = [group for group in groups if group.shows_test]
+    if flattered := [metric for metric in metrics if data_of(metric, tuned) == HOLD_OUT]:
+        yield f"Flattered by tuning: {', '.join(flattered)} come from the hold-outs that the values were chosen on"
 
 
 def notes_on_tuning(groups: list[Group], at: int | None) -> Iterator[str]:

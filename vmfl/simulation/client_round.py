@@ -15,6 +15,7 @@ from torch import Tensor
 
 from vmfl.algorithms.protocol import Client, Reply
 from vmfl.data.feed import picker, upload
+from vmfl.data.partitions import ClientIndex
 from vmfl.engine.hooks import Own, over_lanes
 from vmfl.engine.lanes import Lanes
 from vmfl.engine.model import Tensors, unflatten
@@ -22,9 +23,11 @@ from vmfl.engine.updates import Change, LaneResults, TrainedChunk, Updates, dens
 from vmfl.simulation import clock
 from vmfl.simulation.client_store import gathered
 from vmfl.simulation.method import Method
+from vmfl.simulation.population import partition_labels
 from vmfl.simulation.run import Run
 from vmfl.utils import keys
 from vmfl.utils.nested import map_tensors, tensors_in, tensors_like, with_tensors
+from vmfl.utils.ragged import ranges
 
 _STORED = ("state", "private", "own", "left out")  # the entries of `TrainedChunk.kept` that go into a `ClientStore`
 _FAULT_DRAWS, _COMPRESSION_DRAWS = 2**62, 2**62 + 1  # counters on a lane's key that no epoch reaches
@@ -177,8 +180,15 @@ class ClientRound:
         numbers = np.array([chunk.sizes, *(chunk.hyper[name] for name in ("lr", "momentum", "prox_mu"))], float)
         samples, lr, momentum, prox_mu = upload(numbers, device).to(method.model.dtype)
         loss = samples * torch.nan if self.losses is None else self._of_lanes(self.losses, chunk).to(samples.dtype)
-        name = method.phases[self.phase].name
-        return Client(model, with_tensors(form, state.values()), server, samples, lr, momentum, prox_mu, loss, name)
+        name, label_counts = method.phases[self.phase].name, upload(self._label_counts(chunk), device).to(samples.dtype)
+        own_state = with_tensors(form, state.values())
+        return Client(model, own_state, server, samples, lr, momentum, prox_mu, loss, name, label_counts)
+
+    def _label_counts(self, chunk: Lanes) -> np.ndarray:
+        """[lanes, classes]. A faulty client that flips its labels counts them as it sees them."""
+        index = ClientIndex(chunk.samples[ranges(chunk.first, chunk.sizes)], chunk.sizes)
+        counts = index.label_counts(partition_labels(self.runs[0].tasks[self.task].arrays), classes=self.method.classes)
+        return counts if chunk.flipped is None else np.where(chunk.flipped[:, None] > 0, counts[:, ::-1], counts)
 
     def _reply(self, chunk: Lanes, before: _Before, trained: TrainedChunk, stacked: bool) -> Reply:
         method = self.method

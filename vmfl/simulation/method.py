@@ -41,7 +41,8 @@ class Method:
     The model is built only when something about it is asked for, which `vmfl schedule` seldom does.
     """
 
-    def __init__(self, rules: TaskRules, model: Callable[[], Model]) -> None:
+    def __init__(self, rules: TaskRules, model: Callable[[], Model], classes: int) -> None:
+        self.classes = classes  # 1 if the targets are not one class a sample
         self.rules, self.algorithm, self._model = rules, rules.algorithm, model
         self.compression, self.keeps_rows = rules.compression, keeps_rows(rules)
         self.fault = rules.faulty if rules.faulty and rules.faulty.changes == "update" else None
@@ -256,7 +257,8 @@ class Method:
         model, one = self.as_model(self.model.initial_tensors()), torch.ones((), dtype=self.model.dtype)
         state, server = self._tried("init_client", model), self._tried("init_server", model)
         one = one.to(self.model.device)
-        return Client(model, state, server, one, one, 0 * one, 0 * one, one, self.phases[self.last].name)
+        phase, label_counts = self.phases[self.last].name, one.repeat(self.classes)
+        return Client(model, state, server, label_counts.sum(), one, 0 * one, 0 * one, one, phase, label_counts)
 
     def _tried(self, method: str, *arguments: Any) -> Any:
         return rehearsal.tried(method, partial(self.call, method), *arguments)

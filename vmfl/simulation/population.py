@@ -122,9 +122,17 @@ def with_clients(config: Config, cache: Cache) -> Config:
     return config.model_copy(update={"clients": clients or DEFAULT_CLIENTS})
 
 
-def partition_labels(arrays: Arrays) -> np.ndarray:
+def partition_labels(arrays: Arrays, split: str = "train") -> np.ndarray:
     """What partitions go by: the classes, or all zeros where the targets are something else."""
-    return arrays.y_train if arrays.classes and arrays.y_train.ndim == 1 else np.zeros(len(arrays.y_train), int)
+    targets = arrays.y_train if split == "train" else arrays.y_test
+    return targets if arrays.has_one_class_each else np.zeros(len(targets), int)
+
+
+def drawn_test_split(config: Config, task: str, arrays: Arrays, training: ClientIndex) -> ClientIndex:
+    """Each client gets test samples with the labels that it trains on."""
+    pinned = config.rules[task].partition.seed
+    random = _random(config.seed if pinned is None else pinned, "test split", task)
+    return training.alike(partition_labels(arrays), partition_labels(arrays, "test"), random)
 
 
 def _partition(config: Config, task: str, arrays: Arrays, names: list[str] | None, cache: Cache) -> ClientIndex:

@@ -97,7 +97,7 @@ def _of_algorithm(config: Config, task: SharedTask, method: Method) -> Reasons:
     name, rules = _name(method.algorithm), method.rules
     if method.personalised:
         yield (
-            not (config.eval.holdout or task.has_client_tests(config)),
+            not (config.eval.holdout or task.has_client_tests(config) or task.draws_partition(config)),
             f"the algorithm {name} scores each client's own model on that client's own data: set eval.holdout, as in "
             "0.2, or give client_test with the partition natural",
         )

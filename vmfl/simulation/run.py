@@ -20,7 +20,7 @@ from vmfl.policies.protocol import View
 from vmfl.simulation import clock
 from vmfl.simulation.cache import digest
 from vmfl.simulation.client_store import ClientStore
-from vmfl.simulation.population import Availability, draw_population, partition_labels
+from vmfl.simulation.population import Availability, draw_population, drawn_test_split, partition_labels
 from vmfl.simulation.private_sums import PrivateSums
 from vmfl.simulation.refusals import refuse_run, refuse_task
 from vmfl.simulation.task import SharedTask, about
@@ -134,11 +134,16 @@ class Run:
 
     @cached_property
     def client_tests(self) -> list[ClientIndex | None]:
-        """For each task: each client's own samples of the test split, if the data names their owners."""
-        return [
-            self.population.of_test_split(task.arrays) if task.has_client_tests(self.config) else None
-            for task in self.tasks
-        ]
+        """For each task: each client's own samples of the test split, if the data or the algorithm calls for them."""
+        indexes: list[ClientIndex | None] = []
+        for task, method, training in zip(self.tasks, self.methods, self.population.training, strict=True):
+            if task.has_client_tests(self.config):
+                indexes.append(self.population.of_test_split(task.arrays))
+            elif self.training and method.personalised and task.draws_partition(self.config):
+                indexes.append(drawn_test_split(self.config, task.name, task.arrays, training))
+            else:
+                indexes.append(None)
+        return indexes
 
     def availability(self) -> Availability:
         """Of the round after the state's."""

@@ -11,6 +11,7 @@ import torch
 from vmfl import models
 from vmfl.config.schema import Config, TaskRules
 from vmfl.data.feed import Feed
+from vmfl.data.given import Given
 from vmfl.data.partitions import Natural
 from vmfl.engine.losses import LOSSES, Metric
 from vmfl.engine.model import Model, constants
@@ -40,13 +41,18 @@ class SharedTask:
     def method(self, rules: TaskRules) -> Method:
         """Runs that differ only in their seeds share one."""
         key = repr([rules.algorithm, rules.local, rules.aggregator, rules.compression, rules.faulty])
-        return self._methods.setdefault(key, Method(rules, partial(getattr, weakref.proxy(self), "model")))
+        classes = len(self.arrays.classes or ()) if self.arrays.has_one_class_each else 1
+        return self._methods.setdefault(key, Method(rules, partial(getattr, weakref.proxy(self), "model"), classes))
 
     def has_client_tests(self, config: Config) -> bool:
         """Whether the run's clients own samples of the test split."""
         owners = self.arrays.test_owners
         natural = isinstance(config.rules[self.name].partition, Natural)
         return natural and owners is not None and bool((owners >= 0).any())
+
+    def draws_partition(self, config: Config) -> bool:
+        """Whether the clients' data is drawn by its labels alone, so that the test split can be divided alike."""
+        return not isinstance(config.rules[self.name].partition, (Natural, Given))
 
     @cached_property
     def key(self) -> tuple:
