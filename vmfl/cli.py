@@ -1,5 +1,7 @@
 """The command line. It imports nothing heavy before a command needs it, so that help and errors come at once."""
 
+import atexit
+import gc
 import json
 import os
 import sys
@@ -226,6 +228,7 @@ def list_choices() -> None:
 
 def main() -> None:
     sys.path.append(os.getcwd())  # for `package.module:factory`
+    atexit.register(gc.freeze)  # Python's last garbage collections would take half a second
     try:
         app()
     except Stopped as stop:

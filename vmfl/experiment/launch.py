@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import logging
 import os
 import re
@@ -23,6 +22,7 @@ from vmfl.experiment import limits
 from vmfl.output.folder import SWEEP_FILE, RunFolder, refuse_if_used, sweep_in, write_yaml
 from vmfl.output.progress import Display
 from vmfl.output.results import Result, SweepResult
+from vmfl.utils import collector
 from vmfl.utils.errors import Stopped, VmflError, brief
 
 if TYPE_CHECKING:
@@ -67,8 +67,9 @@ class Experiment:
         for entry in self.entries:
             limits.require(limits.client_bytes(entry.config), f"{entry.config.clients or 0:,} clients")
 
-        from vmfl.experiment import cluster, stacks
-        from vmfl.simulation.cache import Cache
+        with collector.importing():
+            from vmfl.experiment import cluster, stacks
+            from vmfl.simulation.cache import Cache
 
         self.workers = cluster.worker_count(self.scheduler, self.workers, self.entries[0].config.device)
         if not self.scheduler:
@@ -177,7 +178,8 @@ class Experiment:
         return not isinstance(answer, (bool, np.bool_)) or bool(answer)
 
     def _run(self, folder: Path) -> dict[Path, Exception]:
-        from vmfl.experiment import cluster, loop
+        with collector.importing():
+            from vmfl.experiment import cluster, loop
 
         stacks = [one.under(folder) for one in self.stacks]
         if not stacks:
@@ -189,7 +191,7 @@ class Experiment:
         errors: dict[Path, Exception] = {}
         try:
             total = sum(member.config.rounds for member in members)
-            with self._signals(), _collecting_only_new_objects(), self.display.tracking(done, total):
+            with self._signals(), collector.only_new_objects(), self.display.tracking(done, total):
                 if self.scheduler or self.workers:
                     return cluster.distribute(stacks, self, self.scheduler, self.workers or 0)
                 for one in stacks:
@@ -252,19 +254,6 @@ class Experiment:
             ):
                 restore.callback(signal.signal, number, signal.signal(number, handle) or signal.SIG_DFL)
             yield
-
-
-@contextmanager
-def _collecting_only_new_objects() -> Iterator[None]:
-    """A full garbage collection would go through all of torch's objects, for a tenth of a second."""
-    if not (frozen_by_the_caller := gc.get_freeze_count() > 0):
-        gc.freeze()
-    try:
-        yield
-    finally:
-        gc.collect()  # or the next job would freeze this one's garbage
-        if not frozen_by_the_caller:
-            gc.unfreeze()
 
 
 def _located(error: Exception) -> str:

@@ -11,7 +11,6 @@ Rates and dropout keys are tensors there, which the graph reads anew at each lau
 - The garbage collector is off during a capture, since freeing a graph then would spoil it.
 """
 
-import gc
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -30,6 +29,7 @@ from vmfl.engine.chunk import Chunk, ChunkTrainer, StepLoop, some_lanes
 from vmfl.engine.optimizers import LaneState
 from vmfl.engine.step import Batch, Step
 from vmfl.engine.work import Observer
+from vmfl.utils import collector
 from vmfl.utils.errors import brief
 from vmfl.utils.nested import map_tensors, tensors_in
 
@@ -107,7 +107,7 @@ class Store:
         back_on_this_stream = torch.cuda.stream(torch.cuda.current_stream())  # which a failed capture forgets
         with (
             back_on_this_stream,
-            _no_collection(),
+            collector.paused(),
             torch.cuda.graph(graph, capture_error_mode="thread_local", **self._options),
         ):
             result = work()
@@ -205,17 +205,6 @@ def _refusing_to_wait() -> Iterator[None]:
             yield
         finally:
             torch.cuda.set_sync_debug_mode(before)
-
-
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 class CudaGraphs(Acceleration):
