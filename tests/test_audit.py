@@ -142,7 +142,11 @@ def test_a_hook_that_wakes_at_step_50(train, monkeypatch, caplog):
     result = train(settings | {"rounds": 17})
     record = result.summary["audit"]["a"]
     assert (record["rounds"], record["level"], record["accelerations"]) == ([1, 16], "plain", [])
-    assert len(caplog.messages) == 1 and f"a: {record['fallbacks'][0]}" in caplog.text and "from round 16 on" in caplog.text
+    assert (
+        len(caplog.messages) == 1
+        and f"a: {record['fallbacks'][0]}" in caplog.text
+        and "from round 16 on" in caplog.text
+    )
 
     objects = {"tasks.a.model": waking_hook, "policy": CountingSteps}
     monkeypatch.setenv("STEPS", "0")  # so that the survey sees no hook

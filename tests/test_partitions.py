@@ -3,7 +3,6 @@ import pytest
 
 from vmfl.data.partitions import (
     ClientIndex,
-    ClientIndex,
     Dirichlet,
     Iid,
     Labels,

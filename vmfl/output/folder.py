@@ -51,9 +51,14 @@ def append(path: Path, content: bytes, durable: bool = False) -> None:
 
 
 def write_yaml(path: Path, settings: Mapping[str, Any]) -> None:
-    write_whole(
-        path, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, default_flow_style=None, width=120).encode()
-    )
+    """PyYAML's C code is many times faster than its Python, and a sweep has a file for each of its runs."""
+    style: dict[str, Any] = {"sort_keys": False, "allow_unicode": True, "default_flow_style": None, "width": 120}
+    write_whole(path, yaml.dump(settings, Dumper=yaml.CSafeDumper, **style).encode())
+
+
+def read_yaml(path: Path) -> Any:
+    """A file that `write_yaml` wrote."""
+    return yaml.load(path.read_bytes(), yaml.CSafeLoader)
 
 
 def write_tensors(path: Path, value: Any, durable: bool = False) -> None:
@@ -87,7 +92,7 @@ def refuse_if_used(path: Path) -> None:
 def sweep_in(path: Path) -> dict[str, Any] | None:
     """The content of the sweep.yaml in `path`, if vmfl wrote it. A user's configuration may have that name too."""
     try:
-        saved = yaml.safe_load((path / SWEEP_FILE).read_bytes())
+        saved = read_yaml(path / SWEEP_FILE)
         for name, run in saved["runs"].items():
             if Path(name).name != name or name in ("", "..") or not run.keys() >= {"variant", "grid", "config"}:
                 return None
@@ -205,7 +210,7 @@ class RunFolder:
 
     def extend(self, rounds: int) -> None:
         """Note a new last round, for a run whose turn may not come before its sweep is stopped."""
-        settings = yaml.safe_load((self.path / "config.yaml").read_bytes())
+        settings = read_yaml(self.path / "config.yaml")
         if settings["rounds"] != rounds:
             write_yaml(self.path / "config.yaml", settings | {"rounds": rounds})
             if self.summary().get("status") == "finished":

@@ -2,7 +2,7 @@
 
 import textwrap
 from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -111,6 +111,15 @@ def _wrapped(text: str, width: int) -> list[str]:
     return lines
 
 
+@lru_cache(maxsize=1024)
+def _stencil(text: str, anchor: str) -> tuple[Image.Image, int, int]:
+    """The letters' shapes, and how far right of and below their anchor they begin. A sweep's runs share most texts."""
+    left, top, right, bottom = _font().getbbox(text, anchor=anchor)
+    stencil = Image.new("L", (right - left, bottom - top))
+    ImageDraw.Draw(stencil).text((-left, -top), text, 255, _font(), anchor)
+    return stencil, left, top
+
+
 class _Sheet:
     """Plots one below the other. Each has its title and its legend above it, on as many lines as they need."""
 
@@ -143,7 +152,8 @@ class _Sheet:
         for box, colour in self._swatches:
             draw.rectangle(box, colour)
         for place, text, anchor in self._texts:
-            draw.text(place, text, _INK, _font(), anchor)
+            stencil, left, top = _stencil(text, anchor)
+            image.paste(_INK, (place[0] + left, place[1] + top), stencil)
         return image
 
     def _legend(self, entries: Iterable[tuple[str, np.ndarray]]) -> None:

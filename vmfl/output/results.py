@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import yaml
 
-from vmfl.output.folder import RunFolder, write_whole
+from vmfl.output.folder import RunFolder, read_yaml, write_whole
 from vmfl.output.text import cell, csv_bytes
 from vmfl.utils.errors import VmflError, unknown
 from vmfl.utils.lazy import torch
@@ -31,7 +30,6 @@ PLACES = {
 }
 _IN_A_SUMMARY = {"test": TEST, "hold-outs": HOLD_OUT, "clients' test data": CLIENT_TEST}
 _TEXT_COLUMNS = ("task", "name", "run", "variant", "untrained", "error")  # even if they hold "007" or "nan"
-_FAST_YAML = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # a sweep has a file to read for each of its runs
 
 
 def scored_on(config: Mapping[str, Any], summary: Mapping[str, Any], task: str = "") -> str:
@@ -102,7 +100,7 @@ class Result:
     @property
     def config(self) -> dict[str, Any]:
         """Every setting, as in config.yaml."""
-        return yaml.load((self.folder / "config.yaml").read_bytes(), _FAST_YAML)
+        return read_yaml(self.folder / "config.yaml")
 
     @property
     def metrics(self) -> DataFrame:

@@ -8,11 +8,13 @@ import numpy as np
 from torch import Tensor
 
 from vmfl.config.schema import Task
-from vmfl.data import sources
+from vmfl.data import mapped, sources
 from vmfl.data.arrays import Arrays
 from vmfl.data.columns import Columns
 from vmfl.data.given import Given, Samples
 from vmfl.engine.factory import ModuleFactory
+
+MeanAndStd = tuple[list[float], list[float]]
 
 
 def identity(*values: Any) -> tuple:
@@ -24,6 +26,7 @@ class Cache:
     def __init__(self) -> None:
         self._arrays: dict[tuple, Arrays] = {}
         self._hashes: dict[int, str] = {}
+        self._statistics: dict[tuple, MeanAndStd] = {}
         self._assigned: dict[tuple, Samples] = {}
         self.factories: dict[str, tuple[tuple, ModuleFactory]] = {}  # the one built last for each task
         self.bases = WeakValueDictionary[str, Tensor]()  # see `FrozenBase`
@@ -64,6 +67,13 @@ class Cache:
             self._assigned[key] = partition.assign(self.arrays(task), Columns(task.label_column, task.client_column))
         return self._assigned[key]
 
+    def mean_and_std(self, task: Task) -> MeanAndStd:
+        """Of each channel or column of the training inputs."""
+        key = self.key(task)
+        if key not in self._statistics:
+            self._statistics[key] = _measured(self.arrays(task))
+        return self._statistics[key]
+
     def hash(self, task: Task) -> str:
         arrays = self.arrays(task)
         if id(arrays) not in self._hashes:
@@ -71,6 +81,18 @@ class Cache:
             parts = *splits, arrays.owners, arrays.x_val, arrays.y_val
             self._hashes[id(arrays)] = digest(*(part for part in parts if part is not None))
         return self._hashes[id(arrays)]
+
+
+def _measured(arrays: Arrays) -> MeanAndStd:
+    x = arrays.x_train
+    values = x[:: max(1, len(x) // 1000)] if arrays.is_image else x
+    if mapped.is_mapped(x):
+        mean, std = (one / (255 if arrays.is_image else 1) for one in mapped.mean_and_std(values))
+    else:
+        values = values / np.float32(255) if arrays.is_image else values
+        values = values.reshape(-1, x.shape[-1]).T.astype(float)
+        mean, std = values.mean(1), values.std(1)
+    return mean.tolist(), np.where(std > 0, std, 1).tolist()
 
 
 def digest(*arrays: np.ndarray) -> str:

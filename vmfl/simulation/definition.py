@@ -16,7 +16,6 @@ from torch import Tensor, nn
 
 from vmfl import models
 from vmfl.config.schema import Config, Normalize, Task
-from vmfl.data import mapped
 from vmfl.data.arrays import Arrays, Packing
 from vmfl.data.feed import Feed, channels_first
 from vmfl.data.splits import listed
@@ -48,7 +47,7 @@ class TaskDefinition:
         self.settings = task = config.tasks[name]
         self.arrays = arrays = cache.arrays(task)
         _check_packing(task, arrays)
-        self.normalize = _normalization(task, arrays)
+        self.normalize = _normalization(task, cache)
         if task.augment and not arrays.is_image:
             raise VmflError("augment needs uint8 images")
         if task.augment and task.augment.moves and arrays.x_train.shape[1:3] in pairwise(arrays.y_train.shape[1:]):
@@ -331,8 +330,9 @@ def _vocabulary(arrays: Arrays) -> int:
     return max(int(x.max()) for x in splits) + 1
 
 
-def _normalization(task: Task, arrays: Arrays) -> tuple[list[float], list[float]] | None:
+def _normalization(task: Task, cache: Cache) -> tuple[list[float], list[float]] | None:
     """A mean and a deviation for each channel or column."""
+    arrays = cache.arrays(task)
     x = arrays.x_train
     if task.normalize is False or (task.normalize is None and not (arrays.is_image or arrays.columns)):
         takes_floats = task.model in models.MODELS and task.model not in models.SEQUENCE_MODELS
@@ -342,11 +342,4 @@ def _normalization(task: Task, arrays: Arrays) -> tuple[list[float], list[float]
         if not {len(task.normalize.mean), len(task.normalize.std)} <= {1, x.shape[-1]}:
             raise VmflError(f"normalize needs 1 or {x.shape[-1]} values for mean and for std")
         return list(task.normalize.mean), list(task.normalize.std)
-    values = x[:: max(1, len(x) // 1000)] if arrays.is_image else x
-    if mapped.is_mapped(x):
-        mean, std = (one / (255 if arrays.is_image else 1) for one in mapped.mean_and_std(values))
-    else:
-        values = values / np.float32(255) if arrays.is_image else values
-        values = values.reshape(-1, x.shape[-1]).T.astype(float)
-        mean, std = values.mean(1), values.std(1)
-    return mean.tolist(), np.where(std > 0, std, 1).tolist()
+    return cache.mean_and_std(task)
