@@ -1,3 +1,4 @@
+import collections
 import itertools
 import os
 
@@ -16,8 +17,19 @@ if not torch.cuda.is_available():  # Triton then runs our kernels in NumPy. It m
     os.environ["TRITON_INTERPRET"] = "1"
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="run every case of the tests that are marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    cases = collections.Counter()
     for item in items:
+        slow = item.get_closest_marker("slow")
+        if slow and not (config.getoption("thorough") or item.get_closest_marker("gpu")):
+            every, number = slow.kwargs.get("every"), cases[item.function]
+            cases[item.function] += 1
+            if not every or number % every:
+                item.add_marker(pytest.mark.skip(reason="slow: runs with --thorough"))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
         if item.get_closest_marker("accelerations") and os.environ.get("VMFL_FAST") == "0":

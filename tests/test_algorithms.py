@@ -220,6 +220,7 @@ def test_limits_that_are_another_algorithm(train, one, other):
 @pytest.mark.accelerations
 @pytest.mark.parametrize("name", ["moon", "fednova", "fedper", "fedrep", "ditto"])
 @pytest.mark.parametrize("epochs", [1, 30])
+@pytest.mark.slow(every=3)
 def test_wide_layers_keep_their_fast_forms(train, name, epochs, caplog):
     """Few samples share a layer's weights, and many epochs go into its span."""
     x = torch.randn(120, 300, generator=torch.Generator().manual_seed(0))

@@ -35,6 +35,7 @@ def test_the_rounds_of_the_audit():
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("factor", [1.01, 0.99])
 @pytest.mark.parametrize(("name", "adam"), [("mlp", False), ("conv_batch_norm", False), ("transformer", True)])
+@pytest.mark.slow(every=2)
 def test_a_rate_that_is_off_by_one_percent(name, adam, factor, device, monkeypatch, caplog):
     plant_a_wrong_rate(monkeypatch, factor)
     lanes = make_lanes(SIZES[:3], 8, lr=0.01, eps=1e-3)
@@ -52,6 +53,7 @@ def test_a_wrong_rate_in_bf16(device, monkeypatch):
     assert run(trainer, lanes).fallback and trainer.execution.plain
 
 
+@pytest.mark.slow
 def test_a_wrong_rate_in_a_deep_model_that_magnifies_rounding(monkeypatch):
     from torchvision.models import resnet18
 

@@ -5,6 +5,7 @@ from vmfl.engine.optimizers import Optimizer
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_a_sound_installation(device, capsys, monkeypatch):
     monkeypatch.setattr(doctor, "SECONDS", float("inf"))
     assert doctor.examine(device)

@@ -129,6 +129,7 @@ def test_the_padding_row_takes_no_gradient_even_if_that_is_nan(sparse, caplog):
     assert not caplog.records
 
 
+@pytest.mark.slow
 def test_an_audited_step_may_differ_as_much_as_rounding_makes_it(caplog):
     from torchvision.models import shufflenet_v2_x0_5
 
@@ -137,6 +138,7 @@ def test_an_audited_step_may_differ_as_much_as_rounding_makes_it(caplog):
     assert not caplog.records
 
 
+@pytest.mark.slow
 def test_resnet18(caplog):
     from torchvision.models import resnet18
 
@@ -241,6 +243,7 @@ def test_bf16_activations_really_are_bf16(path, caplog):
 
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("name", ["shared", "conv_batch_norm", "group_norm", "lstm", "lookups"])
+@pytest.mark.slow(every=3)
 def test_each_clients_weights_in_bf16(name, path, caplog):
     """These models are smooth, so a client's update is within a few of bf16's roundings (2^-8) of the fp32 loop's."""
     case, lanes = zoo.case(*zoo.BATCHABLE[name], 43), make_lanes([5, 8, 19, 11], 8, lr=0.02)

@@ -180,6 +180,7 @@ PAIRS = {
 
 @pytest.mark.parametrize("kind", PAIRS)
 @pytest.mark.parametrize("key", ["loss", "metrics.own"])
+@pytest.mark.slow(every=2)
 def test_a_resume_refuses_another_object(train, kind, key):
     first, other = ({f"tasks.a.{key}": function} for function in PAIRS[kind])
     folder = train(first | {"rounds": 1}).folder

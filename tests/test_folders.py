@@ -51,6 +51,7 @@ def test_a_sweep_does_not_write_to_a_folder_that_took_a_runs_place(small, tmp_pa
 
 
 @pytest.mark.parametrize(("seeds", "written"), [(0, 0), (0, 1), (0, 2), (2, 0), (2, 1), (2, 2), (2, 4)])
+@pytest.mark.slow(every=2)
 def test_after_a_stop_while_the_folder_is_made(small, tmp_path, monkeypatch, seeds, written):
     """Whichever of the two commands the user tries, it works or names the other, which works."""
     out, calls, replace = tmp_path / "out", iter(range(99)), os.replace
@@ -100,6 +101,7 @@ RESAVED = {
 
 
 @pytest.mark.parametrize("how", RESAVED)
+@pytest.mark.slow(every=2)
 def test_logs_that_were_saved_again(train, how):
     folder = train({"rounds": 3}).folder
     before = {name: (folder / name).read_bytes() for name in LOGS}
@@ -110,6 +112,7 @@ def test_logs_that_were_saved_again(train, how):
 
 
 @pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.slow(every=2)
 def test_the_checkpoint_knows_how_many_selections_there_were(train, policy):
     settings = {"policy": policy, "rounds": 3, "devices.dropout": 0.3, "devices.availability": 0.5}
     log = train(settings).folder / "selections.csv"

@@ -37,6 +37,7 @@ class Interrupting(POLICIES["oort"]):
 
 
 @pytest.mark.parametrize("name", POLICIES)
+@pytest.mark.slow(every=2)
 def test_six_rounds_against_three_and_a_resume(train, name):
     settings = {"policy": name, "server": "fedadam", "local.epochs": 2, "stragglers.share": 0.3}
     resumed = vmfl.resume(train(settings | {"rounds": 3}).folder, rounds=6, quiet=True)
@@ -45,6 +46,7 @@ def test_six_rounds_against_three_and_a_resume(train, name):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")
 @pytest.mark.parametrize(("name", "status"), [("SIGINT", "stopped"), ("SIGTERM", "stopped"), ("SIGKILL", "running")])
+@pytest.mark.slow(every=3)
 def test_after_a_signal(small, train, tmp_path, monkeypatch, name, status):
     for interval in ("CHECKPOINT_SECONDS", "SPACING"):  # the policy's file changes them
         monkeypatch.setattr(loop, interval, getattr(loop, interval))
@@ -65,6 +67,7 @@ def test_after_a_signal(small, train, tmp_path, monkeypatch, name, status):
 
 
 @pytest.mark.parametrize("failing", range(4))
+@pytest.mark.slow(every=2)
 def test_after_a_full_disk(small, train, tmp_path, monkeypatch, failing):
     folder, calls, fsync = train({"rounds": 3}).folder, iter(range(99)), os.fsync
 

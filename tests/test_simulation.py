@@ -190,6 +190,7 @@ def test_multifedavg_has_the_fairness_of_the_papers_setting(tmp_path):
 
 
 @pytest.mark.parametrize("name", POLICIES)
+@pytest.mark.slow(every=2)
 def test_every_policy_learns_on_one_task_with_unreliable_devices(train, name):
     devices = {"availability": 0.8, "dropout": 0.1, "bandwidth": 100}
     policy = {"name": name, "q": 1} if name == "fairhetero" else name

@@ -104,6 +104,7 @@ def test_cross_entropy(classes):
 
 
 @pytest.mark.parametrize("width", [1, 2])
+@pytest.mark.slow(every=2)
 def test_a_model_trains_on_the_kernels(monkeypatch, caplog, width):
     """Besides layers that they take, it has a grouped one and a frozen one, which they leave to PyTorch."""
 

@@ -76,6 +76,7 @@ def assert_saved(folder="sweep"):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow(every=2)
 def test_a_signal_to_every_process_saves_every_run(number):
     with running([*SWEEP, "--workers", "2"]) as job:
         wait_for_two_runs(job)
@@ -113,6 +114,7 @@ vmfl.sweep("config.yaml", {"rounds": 6, "device": "auto", "policy": Telling}, se
 
 
 @pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="it reads /proc and mocks the GPUs")
+@pytest.mark.slow
 def test_a_script_without_a_guard_gets_a_worker_on_each_gpu_and_survives_a_death(train, capfd):
     Path("script.py").write_text(SCRIPT)
     with running([sys.executable, "script.py"], CUDA_VISIBLE_DEVICES="5,3") as job:
@@ -169,6 +171,7 @@ STAND_INS = {
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
 @pytest.mark.parametrize("signalled", ["the script", "every process"])
+@pytest.mark.slow(every=2)
 def test_the_slurm_script_says_saved_only_if_it_saved(signalled):
     """Slurm signals the script alone before the time limit, and every process when a job is cancelled."""
     Path("job.sh").write_text(re.search(r"#!/bin/bash.*?(?=```)", (ROOT / "docs/sweeps.md").read_text(), re.S)[0])
