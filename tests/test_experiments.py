@@ -187,3 +187,10 @@ def test_one_client_with_all_the_data_is_centralised_training(train, small, blob
         nn.functional.cross_entropy(model(torch.tensor(data["x_train"])), torch.tensor(data["y_train"])).backward()
         optimizer.step()
     torch.testing.assert_close(run.state_dict("a")["1.weight"], model.weight.detach())
+
+
+def test_adding_to_a_sweep_warns_only_of_the_new_runs(small, tmp_path, caplog):
+    for seeds in (1, 2):
+        caplog.clear()
+        sweep = vmfl.sweep(small, {"rounds": 1, "deadline": 1e-3}, seeds=seeds, out=tmp_path / "sweep", quiet=True)
+    assert [str(run.folder) in caplog.text for run in sweep.runs] == [False, True]

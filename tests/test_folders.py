@@ -5,6 +5,7 @@ import errno
 import io
 import os
 import shutil
+import sys
 import zipfile
 
 import pytest
@@ -39,6 +40,12 @@ def test_a_project_folder_is_left_alone(small, tmp_path, more):
     with pytest.raises(vmfl.VmflError, match="not the folder of a run"):
         vmfl.resume(project)
     assert contents(project) == before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_folders_name_need_not_be_utf8(small, tmp_path):
+    out = tmp_path / os.fsdecode("café".encode("latin-1"))
+    assert vmfl.train(small, {"rounds": 1}, out=out, quiet=True).status == "finished"
 
 
 def test_a_sweep_does_not_write_to_a_folder_that_took_a_runs_place(small, tmp_path):

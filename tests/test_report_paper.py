@@ -385,9 +385,11 @@ def test_latex_compiles_alone_and_in_a_paper(tmp_path):
         make(tmp_path, variant=name, task="数_%", local={"mu": mu}, partition=skewed(alpha), clients=2 + alpha)
     folder = report(tmp_path, target=0.5, baseline="<b>").folder
     paper = r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}\input{main-table}\input{table}"
-    (folder / "paper.tex").write_text(paper + r"\typeout{the paper goes on}\end{document}")
-    for name in ("table", "paper"):
+    (folder / "paper.tex").write_text(
+        paper + r"\ref{tab:main-table-1} \ref{tab:table-2}\typeout{the paper goes on}\end{document}"
+    )
+    for name in ("table", "paper", "paper"):
         command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "-no-shell-escape", name]
         log = subprocess.run(command, cwd=folder, capture_output=True, check=True).stdout
         assert (folder / f"{name}.pdf").exists() and b"Overfull" not in log and b"too large" not in log
-    assert b"the paper goes on" in log
+    assert b"the paper goes on" in log and b"undefined" not in log and b"multiply" not in log

@@ -13,6 +13,7 @@ CONFLICTS = [
     ({"stragglers.share": 0.5}, "stragglers.share does nothing with one epoch"),
     ({"tasks.b.cost": None}, "tasks.b.cost is left out"),
     ({"stragglers": {"share": 0.5}, "local": {"epochs": 3, "steps": 1}}, "stragglers.share does nothing"),
+    ({"faulty": {"name": "ipm", "last": 2, "share": 0.5}}, "faulty.share does nothing"),
     ({"stragglers.drop": True}, "stragglers.drop does nothing"),
     ({"local.weight_decay_on": ["1.weight"]}, "local.weight_decay_on does nothing"),
     ({"local.steps": 1, "local.prox_mu": 1}, "local.prox_mu does nothing"),

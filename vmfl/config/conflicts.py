@@ -9,6 +9,7 @@ from typing import Any
 
 from vmfl.config.devices import Devices, SpeedTable
 from vmfl.config.schema import LOSS_NAMES, Config, TaskRules, flattened, may_change
+from vmfl.transforms.faults import Fault
 from vmfl.utils.errors import VmflError
 
 log = logging.getLogger("vmfl")
@@ -40,6 +41,9 @@ def _refuse_contradictions(config: Config) -> None:
             "stragglers.share does nothing with one epoch or one step, since a straggler does fewer of them: "
             "raise local.epochs or local.steps, or use devices.dropout"
         )
+    for rules in config.rules.values():
+        if (fault := rules.faulty) and fault.last is not None and fault.share != Fault.model_fields["share"].default:
+            raise VmflError("faulty.share does nothing while faulty.last is set: set faulty.last to null")
     measured = [name for name, task in config.tasks.items() if task.cost is None]
     if 0 < len(measured) < len(config.tasks):
         raise VmflError(

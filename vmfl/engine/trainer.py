@@ -29,6 +29,7 @@ from vmfl.engine.updates import LaneResults, TrainedChunk, Updates, dense_change
 from vmfl.engine.workers import Workers
 from vmfl.utils.errors import VmflError
 from vmfl.utils.nested import tensors_in
+from vmfl.utils.ragged import owners
 
 log = logging.getLogger("vmfl")
 
@@ -204,7 +205,7 @@ class Trainer:
         changes = {name: torch.stack([result.change[name] for result in results]) for name in starts}
         return TrainedChunk(
             Updates(dense_changes(changes, self.model.params), self.model.params, chunk.group),
-            lane=np.repeat(np.arange(len(chunk)), [len(result.items) for result in results]),
+            lane=owners(np.array([len(result.items) for result in results])),
             item=np.concatenate([result.items for result in results]),
             losses=torch.cat([result.losses for result in results]),
         )

@@ -228,7 +228,8 @@ class Experiment:
         self.display.say(f"Writing to {folder} (tensorboard --logdir {folder})")
 
     def _conclude(self, folder: Path, results: Sequence[Result]) -> None:
-        for result in results:
+        played = {folder / member.folder for stack in self.stacks for member in stack.members}
+        for result in (one for one in results if one.folder in played):
             if result.status == "finished" and (untrained := result.summary.get("untrained")):
                 log.warning(f"{result.folder}: no update ever arrived for {', '.join(untrained)} (see selections.csv)")
             if result.status == "diverged":

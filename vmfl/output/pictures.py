@@ -46,11 +46,12 @@ def timeline(tasks: Sequence[str], selections: Path, clients: int, rounds: int) 
     text = pa.dictionary(pa.int32(), pa.string())
     types = {"round": pa.int64(), "client": pa.int64(), "task": text, "status": text}
     options = pyarrow.csv.ConvertOptions(column_types=types, include_columns=list(types))
-    for batch in pyarrow.csv.open_csv(selections, convert_options=options):
-        client, played = (np.from_dlpack(batch[name]).astype(np.int64) for name in ("client", "round"))
-        completed = _positions(batch["status"], [status.name for status in Status]) == Status.completed
-        kind = np.where(completed, _positions(batch["task"], [cell(task) for task in tasks]), len(tasks))
-        np.add.at(counts, (client * shape[0] // clients, (played - 1) * shape[1] // max(rounds, 1), kind), 1)
+    with selections.open("rb") as file:  # Arrow itself opens only paths that are UTF-8
+        for batch in pyarrow.csv.open_csv(file, convert_options=options):
+            client, played = (np.from_dlpack(batch[name]).astype(np.int64) for name in ("client", "round"))
+            completed = _positions(batch["status"], [status.name for status in Status]) == Status.completed
+            kind = np.where(completed, _positions(batch["task"], [cell(task) for task in tasks]), len(tasks))
+            np.add.at(counts, (client * shape[0] // clients, (played - 1) * shape[1] // max(rounds, 1), kind), 1)
     palette = np.vstack([colours(len(tasks)), NO_UPDATE])
     pixels = 255 - counts @ (255.0 - palette) / max(counts.sum(2).max(), 1)
     legend = [*tasks, "no update (dropped, late or diverged)"] if counts[..., -1].any() else tasks

@@ -105,8 +105,8 @@ def report(
     texts = {
         "report.html": page(tables, said, description, filed_notes, drawn),
         "table.md": markdown(tables, {"Is the lead significant?": said, "What was run": facts, "Notes": filed_notes}),
-        "table.tex": latex(tables),
-        "main-table.tex": latex(tables[:1]),
+        "table.tex": latex(tables, "table"),
+        "main-table.tex": latex(tables[:1], "main-table"),
         "table.csv": csv(comparison.numbers),
     }
     files = {name: content.encode() for name, content in texts.items()}

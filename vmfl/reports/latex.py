@@ -92,11 +92,13 @@ def _floats(table: TextTable) -> list[list[str]]:
     return floats
 
 
-def latex(tables: list[TextTable]) -> str:
+def latex(tables: list[TextTable], name: str) -> str:
+    """A paper refers to the tables as tab:NAME-1, tab:NAME-2 and so on."""
     lines = [START]
-    for table in tables:
+    for place, table in enumerate(tables, 1):
         for number, tabulars in enumerate(_floats(table)):
             caption = f"{table.title}, continued." if number else f"{table.title}. {table.caption}"
+            label = "" if number else rf"\label{{tab:{name}-{place}}}"
             lines += ["", r"\begin{table}[!htbp]", r"\centering\setlength{\tabcolsep}{4pt}"]
-            lines += [rf"\caption{{{escape(caption)}}}\smallskip\footnotesize", *tabulars, r"\end{table}"]
+            lines += [rf"\caption{{{escape(caption)}}}{label}\smallskip\footnotesize", *tabulars, r"\end{table}"]
     return "\n".join([*lines, "", END, ""])

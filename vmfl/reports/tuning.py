@@ -86,7 +86,8 @@ def validation_columns(run: SavedRun) -> tuple[list[str], str]:
         if run.is_personalised(task) and not has_both:
             raise VmflError(
                 f"--tune never chooses on test data, and {run.folder} is personalised, with only one kind of data to "
-                "score on. It needs eval.holdout to choose by and, if its partition is natural or given, client_test"
+                "score on. It needs eval.holdout to choose by, and test samples for each client: a partition that vmfl "
+                "draws, or client_test with the partition natural"
             )
         if f"{task}/val_loss" in logged:
             prefixes.append(f"{task}/val_")

@@ -17,7 +17,7 @@ from vmfl.simulation.clock import Fleet
 from vmfl.simulation.defaults import with_defaults
 from vmfl.simulation.task import about
 from vmfl.simulation.trace import Trace
-from vmfl.utils import keys
+from vmfl.utils import keys, ragged
 from vmfl.utils.errors import VmflError
 
 DEFAULT_CLIENTS = 40
@@ -155,7 +155,7 @@ def _partition(config: Config, task: str, arrays: Arrays, names: list[str] | Non
 def _given(own: Samples, names: list[str], samples: int, fraction: float, random: np.random.Generator) -> ClientIndex:
     """As with any partition, a client's samples come in random order, so that its last ones can be held out."""
     listed = [own.get(name, np.empty(0, np.int64)) for name in names]
-    positions, owners = np.concatenate(listed), np.repeat(np.arange(len(names)), list(map(len, listed)))
+    positions, owners = np.concatenate(listed), ragged.owners(np.array([len(one) for one in listed]))
     is_used = np.isin(positions, _share(samples, fraction, random))
     index = ClientIndex.of(np.where(is_used, owners, -1), len(names), random)
     return ClientIndex(positions[index.samples], index.sizes)

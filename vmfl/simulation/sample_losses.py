@@ -12,12 +12,12 @@ from vmfl.simulation.engines import Engines
 from vmfl.simulation.evaluation import losses_on
 from vmfl.simulation.records import Returned
 from vmfl.simulation.run import Run
-from vmfl.utils.ragged import ranges
+from vmfl.utils.ragged import owners, ranges
 
 
 def of_cohort(run: Run, clients: np.ndarray, tasks: np.ndarray, engines: Engines) -> Samples:
     """Clients that are selected for the first time are scored by the global model."""
-    member = np.repeat(np.arange(len(clients)), run.sizes[clients, tasks])
+    member = owners(run.sizes[clients, tasks])
     losses = torch.empty(len(member), dtype=torch.float64, device=run.device)
     for task, in_table, in_cohort in _places(run, clients, tasks):
         known = run.state.sample_losses[task][upload(in_table, run.device)]

@@ -1,7 +1,6 @@
 """The scores of a round: on the test split, on the validation split, and on each client's own held-out data."""
 
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -18,6 +17,7 @@ from vmfl.simulation.personal import personal_scores
 from vmfl.simulation.records import Played
 from vmfl.simulation.run import Run
 from vmfl.utils.nested import on_host, stacked
+from vmfl.utils.ragged import slices
 
 Scores = Mapping[str, Tensor]  # by metric: a value for each sample, or one for all
 
@@ -146,8 +146,8 @@ def _split_by_run(found: list[dict[str, np.ndarray]], played: Sequence[Played]) 
     """The result of `_on_hold_outs`, with an entry for each run."""
     if len(found) == len(played):
         return found
-    edges = pairwise(accumulate((len(one.run.sizes) for one in played), initial=0))
-    return [{name: values[first:last] for name, values in found[0].items()} for first, last in edges]
+    clients = np.array([len(one.run.sizes) for one in played])
+    return [{name: values[own] for name, values in found[0].items()} for own in slices(clients)]
 
 
 def _means(scores: Mapping[int, Scores]) -> Scores:

@@ -32,6 +32,7 @@ from vmfl.engine.work import Observer
 from vmfl.utils import collector
 from vmfl.utils.errors import brief
 from vmfl.utils.nested import map_tensors, tensors_in
+from vmfl.utils.ragged import owners
 
 MOST_SHAPES = 256  # that are captured for each task
 _MOST_STEPS = 16  # in one graph
@@ -169,7 +170,7 @@ def _stretches(calls: np.ndarray, at_work: np.ndarray, most: int) -> np.ndarray:
     for alike in np.diff(heads, append=len(calls)).tolist():
         whole, rest = divmod(alike, most)
         counts += [most] * whole + [2**bit for bit in reversed(range(rest.bit_length())) if rest & 2**bit]
-    return np.repeat(np.arange(len(counts)), np.array(counts, int))
+    return owners(np.array(counts, int))
 
 
 def _steps(step: Step, state: LaneState, batches: Batch) -> Tensor:
