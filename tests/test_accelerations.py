@@ -22,6 +22,17 @@ def test_small_clients_share_their_dense_weights(width, prox_mu):
     assert {"shared_weights", "replay"} <= {*trainer.path.used}
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("intel", [False, True])
+def test_large_products_stay_with_mkl_on_an_intel_processor(intel, monkeypatch, caplog):
+    def model():
+        return nn.Sequential(nn.Linear(64, 300), nn.Tanh(), nn.Linear(300, 3))
+
+    monkeypatch.setattr("vmfl.engine.fast.cpu.onednn._MKL_ON_INTEL", intel)
+    trainer, _ = assert_matches_plain_loop(*zoo.case(model, zoo.VECTOR, 560), make_lanes([300, 260], 256), 256)
+    assert ("onednn" in trainer.path.used) != intel and not caplog.records
+
+
 def wide_images():
     return nn.Sequential(nn.Flatten(), nn.Linear(768, 20), nn.Tanh(), nn.Linear(20, 3))
 

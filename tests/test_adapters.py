@@ -123,7 +123,9 @@ def test_a_causal_language_model_learns_the_next_token_of_unpadded_texts(train):
 
 
 @pytest.mark.accelerations
-def test_a_large_base_matches_a_plain_loop(train):
+@pytest.mark.parametrize("intel", [False, True])
+def test_a_large_base_matches_a_plain_loop(train, intel, monkeypatch):
+    monkeypatch.setattr("vmfl.engine.fast.cpu.onednn._MKL_ON_INTEL", intel)
     model = classifier(width=64, vocabulary=70_000)
     result = train(config=config_for(model, {"input_ids": TEXTS}))
     assert_stacked(result)

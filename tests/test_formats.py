@@ -5,8 +5,6 @@ import pickle
 import sys
 from pathlib import Path
 
-import datasets
-import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -24,6 +22,8 @@ from vmfl.data.feed import Feed
 from vmfl.data.sources import load
 from vmfl.simulation.cache import Cache
 from vmfl.utils.errors import VmflError
+
+datasets, h5py = pytest.importorskip("datasets"), pytest.importorskip("h5py")
 
 SPLITS = loading.made_up(clients=3, train=6, test=3, side=4, classes=3)
 X, Y = np.arange(12.0).reshape(6, 2), np.arange(6) % 2

@@ -2,7 +2,6 @@
 
 import json
 
-import datasets
 import numpy as np
 import pytest
 
@@ -113,7 +112,7 @@ def test_a_partitioner_sees_the_labels_as_stored_and_can_be_used_again(tmp_path)
     assert [len(run.clients) for run in sweep.runs] == [2, 3, 40]
     with pytest.raises(VmflError, match="ByRemainder fails on the columns label"):
         clients_of(settings(ByRemainder("digit")))
-    partitioner.dataset = datasets.Dataset.from_dict({"label": Y})
+    partitioner.dataset = pytest.importorskip("datasets").Dataset.from_dict({"label": Y})
     with pytest.raises(VmflError, match="already has a data set"):
         clients_of(settings(partitioner))
 
@@ -131,7 +130,9 @@ def test_a_partitioner_sees_the_labels_as_stored_and_can_be_used_again(tmp_path)
 )
 def test_flowers_own_partitioners_give_the_parts_that_they_give_alone(kind, arguments):
     make = getattr(pytest.importorskip("flwr_datasets.partitioner"), f"{kind}Partitioner")
-    data = datasets.Dataset.from_dict({"x": X, "label": Y, "writer": [f"w{index % 11}" for index in range(120)]})
+    data = pytest.importorskip("datasets").Dataset.from_dict(
+        {"x": X, "label": Y, "writer": [f"w{index % 11}" for index in range(120)]}
+    )
     alone = make(*arguments)
     alone.dataset = data
     parts = (alone.load_partition(client)["x"] for client in range(alone.num_partitions))

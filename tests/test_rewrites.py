@@ -75,7 +75,7 @@ def test_relu_after_pooling_works_on_a_quarter_of_the_numbers(inplace):
     assert torch.equal(trace.tensors[trace.result.number], layers(x))
 
 
-@pytest.mark.skipif(not onednn.has_onednn(torch.ones(1)), reason="needs oneDNN")
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("lanes", [1, 3])
 @pytest.mark.parametrize("size", [8, 128, 256])
 def test_products_through_onednn(lanes, size):

@@ -109,6 +109,7 @@ def main() -> int:
         ([*headline, "--contenders", "vmfl", "jax", "central", "--rounds", "100"], 300),
         ([*headline, "--contenders", "pfl", "--processes", "1", "4", "8", "--rounds", "4"], 300),
         (["-m", "tools.gpu", "--job", "fpc", "million", "pfl_cnn", "study"], 300),
+        ([*headline, "--contenders", "sweep", "central", "--rounds", "12"], 200),
         ([*benchmark, "--accelerations", "--workloads", "logreg", "lenet", "pfl_cnn", "--rounds", "15"], 90),
         (["-m", "vmfl", "doctor", "--device", "cuda"], 90),
     ]

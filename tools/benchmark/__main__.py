@@ -26,7 +26,7 @@ from .launch import OFFLINE, Failed, Run, launch, output_of, version
 from .report import PEERS, Entry, problems, table
 from .workloads import HEADLINE, METHODS, TEST_SAMPLES, WORKLOADS, Workload, write_data
 
-CONTENDERS = ("vmfl", "plain", "pfl", "flower", "loop", "byzfl", "jax", "central")
+CONTENDERS = ("vmfl", "plain", "pfl", "flower", "loop", "byzfl", "jax", "central", "sweep")
 PEER_PACKAGES = {"byzfl": ("byzfl",), "pfl": ("pfl",), "flower": ("flwr", "ray"), "jax": ("jax",)}
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -37,7 +37,7 @@ def parse() -> argparse.Namespace:
     add("--device", choices=("cpu", "cuda"), default="cpu")
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), metavar="NAME", help="of %(choices)s")
     add("--methods", nargs="+", choices=METHODS, default=["fedavg"], metavar="NAME", help="of %(choices)s")
-    add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS[:-2], metavar="NAME", help="of %(choices)s")
+    add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS[:-3], metavar="NAME", help="of %(choices)s")
     add("--processes", nargs="+", type=int, default=[1, CORES], metavar="N", help="tried for pfl; the best is shown")
     add("--repeats", type=int, default=1, help="of vmfl and the fastest peer, in turn; the table shows medians")
     add("--rounds", type=int, help="instead of each workload's own; the first and last are not timed")

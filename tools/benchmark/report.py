@@ -13,6 +13,7 @@ COLUMNS = (
 )  # fmt: skip
 PEERS = ("plain", "pfl", "flower", "loop", "byzfl")  # the simulators in PyTorch, which the target refers to
 YARDSTICKS = {"jax": "Over JAX", "central": "Over central"}  # each has a column of its own
+MEASURED_BY = {"vmfl": ("jax", "central"), "sweep": ("central",)}
 
 
 @dataclass
@@ -91,8 +92,8 @@ def rows(workload: Workload, entries: list[Entry], device: str) -> list[dict[str
             row["Over fastest peer"] = f"{best.rate / fastest:.2f}x"
             if best.precision == "fp32":
                 row["Target"] = f"{target:g}x, {'met' if best.rate >= target * fastest else 'missed'}"
-        for other in entries if best.contender == "vmfl" and best.rate else ():
-            if other.contender in YARDSTICKS and other.rate:
+        for other in entries:
+            if other.contender in MEASURED_BY.get(best.contender, ()) and best.rate and other.rate:
                 row[YARDSTICKS[other.contender]] = f"{best.rate / other.rate:.2f}x"
         found.append(row)
     return found

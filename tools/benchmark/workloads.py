@@ -57,7 +57,7 @@ class Method(NamedTuple):
 
 CLIP, NOISE, FAULTY = 1.0, 0.1, 10
 METHODS = {
-    "fedavg": Method({}, ("plain", "pfl", "flower", "jax", "central")),
+    "fedavg": Method({}, ("plain", "pfl", "flower", "jax", "central", "sweep")),
     "scaffold": Method({"algorithm": "scaffold"}, ("loop",)),
     "moon": Method({"algorithm": "moon"}, ("loop",)),
     "ditto": Method({"algorithm": "ditto"}, ("loop",)),

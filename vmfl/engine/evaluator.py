@@ -27,7 +27,8 @@ from vmfl.utils.errors import brief
 from vmfl.utils.nested import leaves, map_tensors
 
 log = logging.getLogger("vmfl")
-_BATCH_BYTES = {"cpu": 3 * 2**18, "cuda": 2**29}
+_BATCH_BYTES = {"cpu": 3 * 2**18, "cuda": 2**29}  # at least
+_BATCHES_IN_A_GPU = 32
 _MOST_ROWS = 65_535  # that cuDNN takes
 _BATCHES_AN_ITEM = 16
 _TOLERANCE = {False: 1e-4, True: 0.05}  # of the outputs, by bf16
@@ -47,8 +48,7 @@ class Evaluator:
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.model, self.properties = trainer, trainer.model, trainer.properties
         feed = trainer.bare.feed
-        # A batch should fit in the cache, but also be worth the pass over the weights.
-        room = max(_BATCH_BYTES[feed.device.type], min(8 * self.model.bytes, 2**22))
+        room = _batch_bytes(feed.device, self.model.bytes)
         self.rows = int(np.clip(room // (self.properties.activation_bytes + feed.sample_bytes), 32, _MOST_ROWS))
         bare = predictor = Predictor(trainer.bare.step.forward, self.properties, feed, self.rows)
         self._accelerations = accelerations(feed.device.type, trainer.execution.without) if trainer.path else []
@@ -199,6 +199,14 @@ class Evaluator:
                 outputs = [[*leaves(model(part.clone()))] for part in (x[:2], x[2:], x)]
             self._joins = len(set(map(len, outputs))) == 1 and all(map(joins, *outputs))
         return self._joins
+
+
+def _batch_bytes(device: torch.device, model_bytes: int) -> int:
+    """How much memory the activations of one batch may take."""
+    if device.type == "cuda":  # a large card finishes a small batch before the host has issued the next
+        return max(_BATCH_BYTES["cuda"], torch.cuda.mem_get_info(device)[1] // _BATCHES_IN_A_GPU)
+    # A batch should fit in the cache, but also be worth the pass over the weights.
+    return max(_BATCH_BYTES["cpu"], min(8 * model_bytes, 2**22))
 
 
 def measured(metrics: Mapping[str, Metric], outputs: Any, y: Tensor, custom: bool) -> dict[str, Tensor]:

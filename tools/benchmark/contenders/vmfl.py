@@ -1,5 +1,7 @@
 """vmfl through its public interface, with default settings."""
 
+from typing import Any
+
 import numpy as np
 
 import vmfl
@@ -10,7 +12,7 @@ from ..job import Job, Outcome
 from ..workloads import METHODS, SOURCES
 
 
-def run(job: Job) -> Outcome:
+def settings(job: Job) -> dict[str, Any]:
     workload, source = job.workload, SOURCES.get(job.workload.data)
     task = {
         "data": str(job.data),
@@ -35,7 +37,11 @@ def run(job: Job) -> Outcome:
         "engine": {"without": list(job.without)},
         "tasks": {"task": task},
     }
-    result = vmfl.train(config | METHODS[workload.method].settings, out=job.scratch / "run")
+    return config | METHODS[workload.method].settings
+
+
+def run(job: Job) -> Outcome:
+    result = vmfl.train(settings(job), out=job.scratch / "run")
     metrics, audit = result.metrics, result.summary["audit"]["task"]
     if audit["fallbacks"]:
         raise SystemExit(f"the audit failed: {audit['fallbacks'][0]}")

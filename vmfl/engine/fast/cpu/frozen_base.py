@@ -14,8 +14,8 @@ from torch import Tensor
 
 from vmfl.engine.acceleration import Acceleration
 from vmfl.engine.chunk import ChunkTrainer
+from vmfl.engine.fast.cpu import onednn
 from vmfl.engine.fast.cpu.large_base import has_large_base
-from vmfl.engine.fast.cpu.onednn import has_onednn, product
 from vmfl.engine.intercept import Call, Rule
 from vmfl.engine.model import Model
 from vmfl.engine.predictor import Predictor
@@ -30,7 +30,7 @@ class _FrozenLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return onednn.linear(x, weight, bias)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -43,11 +43,11 @@ class _FrozenLinear(torch.autograd.Function):
         is_live = (rows.amax(1) != 0) | (rows.amin(1) != 0)
         count = (int(is_live.sum()) // _ROWS_A_SHAPE + 1) * _ROWS_A_SHAPE
         if count >= len(rows):
-            result = product(rows, ctx.weight)
+            result = onednn.product(rows, ctx.weight)
         else:
             live = is_live.argsort(descending=True, stable=True)[:count]
             result = rows.new_zeros(len(rows), ctx.weight.shape[1])
-            result.index_copy_(0, live, product(rows.index_select(0, live), ctx.weight))
+            result.index_copy_(0, live, onednn.product(rows.index_select(0, live), ctx.weight))
         return result.unflatten(0, gradient.shape[:-1]), None, None
 
     @staticmethod
@@ -61,7 +61,7 @@ def _rule(model: Model, stacked: bool) -> Rule:
 
     def linear(call: Call, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         frozen = base.holds(weight) and (bias is None or base.holds(bias))
-        if frozen and has_onednn(weight) and input.dtype == weight.dtype and input.dim() > 1:
+        if frozen and input.dtype == weight.dtype == torch.float32 and input.dim() > 1:
             return _FrozenLinear.apply(input, weight, bias)
         return call(F.linear, input, weight, bias)
 

@@ -1,4 +1,8 @@
-"""Matrix products through oneDNN, which in fp32 can be twice as fast as the BLAS.
+"""Matrix products through oneDNN, on processors where it is faster than PyTorch's default library, the BLAS.
+
+On x86 the BLAS is Intel's MKL. On an AMD processor, oneDNN can be twice as fast as that in fp32. On an Intel one it can
+be half as fast, so there the products stay as they are. The choice goes by the processor's maker and not by a
+stopwatch, so that a command gives the same numbers every time.
 
 A replay calls these in place of the ATen operations of the same names, so they keep to what TorchScript can compile.
 """
@@ -8,6 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vmfl.engine.chunk import ChunkTrainer
@@ -17,10 +22,12 @@ from vmfl.engine.fast.cpu.trace import Trace, aten
 
 # oneDNN first repacks the weights. With AVX-512 it soon wins that time back, and without it only draws level.
 _FEWEST_ROWS = 8 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 256
+_MKL_ON_INTEL = torch.backends.mkl.is_available() and "Intel" in torch.cpu.get_capabilities()["cpu_name"]
 
 
-def has_onednn(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+def suits_onednn(tensor: Tensor) -> bool:
+    is_faster = torch.backends.mkldnn.is_available() and not _MKL_ON_INTEL
+    return is_faster and tensor.is_cpu and tensor.dtype == torch.float32
 
 
 def _is_large(a: Tensor, b: Tensor, fewest_rows: int = _FEWEST_ROWS) -> bool:
@@ -66,7 +73,14 @@ def baddbmm_(target: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 def product(a: Tensor, b: Tensor) -> Tensor:
     """Of two matrices or two stacks of them, outside a replay."""
-    return (mm if a.dim() == 2 else bmm)(a, b) if has_onednn(a) else a @ b
+    return (mm if a.dim() == 2 else bmm)(a, b) if suits_onednn(a) else a @ b
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """As `F.linear`, for a large layer, outside a replay."""
+    if suits_onednn(weight):
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return F.linear(x, weight, bias)
 
 
 PRODUCTS: Mapping[Any, Callable[..., Tensor]] = {
@@ -88,7 +102,7 @@ class OneDnn(Rewriting):
         for i, op in enumerate(larger.ops):
             if op.function in PRODUCTS and not op.kwargs:
                 a, b = (larger.tensors[value.number] for value in op.args[-2:])
-                if has_onednn(a) and a.shape[-2:].numel() * b.shape[-1] * growth >= 100_000:
+                if suits_onednn(a) and a.shape[-2:].numel() * b.shape[-1] * growth >= 100_000:
                     changed = True
                     for trace in traces:
                         trace.ops[i] = trace.ops[i]._replace(function=PRODUCTS[op.function])
