@@ -15,7 +15,7 @@ from vmfl.engine import fast, workers
 from vmfl.engine.intercept import Intercept
 
 pytest.importorskip("triton")
-from vmfl.engine.fast.cuda import triton_conv, triton_linear, triton_loss, triton_pool, triton_rule, triton_update
+from vmfl.engine.fast.cuda import triton_conv, triton_linear, triton_loss, triton_pool, triton_rule
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PLUG_INS = [module.ACCELERATION for module in (triton_conv, triton_linear, triton_pool, triton_loss)]
@@ -27,7 +27,7 @@ pytestmark = [pytest.mark.accelerations, *[pytest.mark.gpu] * (DEVICE == "cuda")
 def kernels_can_run(monkeypatch):
     if DEVICE == "cpu":
         monkeypatch.setattr(workers, "MOST_WORKERS", 1)  # the interpreter cannot serve two threads
-        for module in (triton_rule, triton_loss, triton_update):
+        for module in (triton_rule, triton_loss):
             monkeypatch.setattr(module, "triton_works", lambda: True)
     elif not triton_rule.triton_works():
         pytest.skip("Triton does not work here")
@@ -119,26 +119,10 @@ def test_a_model_trains_on_the_kernels(monkeypatch, caplog, width):
     assert trainer.path.used == [one.name for one in PLUG_INS] and not caplog.records
 
 
-@pytest.mark.parametrize(("width", "hyper"), [(1, {"prox_mu": 1}), (2, {"momentum": 0.5, "lr": [0.1, 0.3]})])
-def test_linear_layers_are_updated_in_place(monkeypatch, caplog, width, hyper):
-    def model():
-        return nn.Sequential(nn.Linear(64, 20, bias=False), nn.ReLU(inplace=True), nn.Linear(20, 17), nn.ReLU(True))
-
-    monkeypatch.setattr(triton_update, "_LARGE", 0)
-    monkeypatch.setattr(fast, "load", lambda device, without: [triton_update.ACCELERATION] * (not without))
-    lanes = make_lanes([45, 3], 40, **hyper)
-    trainer, _ = assert_matches_plain_loop(*zoo.case(model, zoo.VECTOR, 48), lanes, 40, device=DEVICE, width=width)
-    assert trainer.path.used == ["triton_update"] and not caplog.records
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "settings",
-    [
-        *({"algorithm": name} for name in ("fedavg", "scaffold", "moon", "fedsam")),
-        {"precision": "bf16"},
-        {"precision": "tf32"},
-    ],
+    [*({"algorithm": name} for name in ("scaffold", "moon", "fedsam")), {"precision": "bf16"}, {"precision": "tf32"}],
     ids=str,
 )
 def test_whole_runs_pass_their_audit_on_the_kernels_and_repeat_exactly(train, settings, caplog):

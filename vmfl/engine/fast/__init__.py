@@ -34,7 +34,6 @@ ACCELERATIONS = {
     "keep_memory": Entry("cpu", "Lets the C allocator reuse freed memory instead of returning it to the system."),
     "triton_conv": Entry("cuda", "Runs the convolutions of all lanes in one kernel, channels-last."),
     "triton_linear": Entry("cuda", "Runs a linear layer of all lanes in one kernel that is made for small batches."),
-    "triton_update": Entry("cuda", "Adds a large linear layer's gradient straight into its weights."),
     "triton_pool": Entry("cuda", "Runs max-pooling and the ReLU before it in one kernel."),
     "triton_loss": Entry("cuda", "Computes cross-entropy in one kernel, and its gradient in another."),
     "cuda_graphs": Entry("cuda", "Launches one or more whole steps as one CUDA graph."),

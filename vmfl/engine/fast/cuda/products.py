@@ -88,14 +88,11 @@ def _outputs_kernel(
 
 @triton.jit(do_not_specialize=["batch", "tiles"])
 def _weight_gradient_kernel(
-    images, gradients, results, scales, batch, tiles,
+    images, gradients, results, batch, tiles,
     W: tl.constexpr, OUT: tl.constexpr, LENGTH: tl.constexpr, PRECISION: tl.constexpr,
     PIXELS: tl.constexpr, ENTRIES: tl.constexpr, OUTPUTS: tl.constexpr,
 ):  # fmt: skip
-    """results[lane, part] = the weights' gradient and then the bias's, summed over one part of the pixels.
-
-    With `scales`, `results` are weights, and each lane's gradient is added to them times its scale.
-    """
+    """results[lane, part] = the weights' gradient and then the bias's, summed over one part of the pixels."""
     entry_tiles: tl.constexpr = (W.entries + ENTRIES - 1) // ENTRIES
     part, lane = tl.program_id(1), tl.program_id(2).to(tl.int64)
     entry = tl.program_id(0) % entry_tiles * ENTRIES + tl.arange(0, ENTRIES)
@@ -114,13 +111,9 @@ def _weight_gradient_kernel(
         for_bias += gradient
     results += (lane * tl.num_programs(1) + part) * LENGTH
     real = (out < OUT)[:, None] & (entry < W.entries)[None, :]
-    places = results + out[:, None] * W.entries + entry[None, :]
-    if scales is not None:
-        tl.store(places, tl.load(places, real, 0.0) + tl.load(scales + lane) * total, real)
-    else:
-        tl.store(places, total, real)
-        if tl.program_id(0) % entry_tiles == 0:
-            tl.store(results + OUT * W.entries + out, tl.sum(for_bias, 0), out < OUT)
+    tl.store(results + out[:, None] * W.entries + entry[None, :], total, real)
+    if tl.program_id(0) % entry_tiles == 0:
+        tl.store(results + OUT * W.entries + out, tl.sum(for_bias, 0), out < OUT)
 
 
 def _outputs(images: Tensor, weights: Tensor, biases: Tensor | None, window: Window, backward: bool) -> Tensor:
@@ -147,25 +140,11 @@ def _weight_gradients(images: Tensor, gradients: Tensor, window: Window) -> tupl
     parts, tiles = _parts(triton.cdiv(pixels, tile.pixels), lanes * programs, enough=2048, shortest=8)
     results = images.new_empty(lanes, parts, size + out)
     _weight_gradient_kernel[programs, parts, lanes](
-        images, gradients, results, None, batch, tiles, window, out, size + out, _precision(), *tile[:3],
+        images, gradients, results, batch, tiles, window, out, size + out, _precision(), *tile[:3],
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     of_weights, of_bias = _summed(results).split([size, out], 1)
     return of_weights.view(lanes, out, window.kernel_height, window.kernel_width, -1), of_bias
-
-
-def add_weight_gradients(target: Tensor, scales: Tensor, images: Tensor, gradients: Tensor) -> None:
-    """target += scales x the gradient of a linear layer's weights, for images of one pixel."""
-    (lanes, out, features), batch = target.shape, images.shape[1]
-    assert target.is_contiguous()
-    window = Window(channels=features)
-    tile = _tile_for_weight_gradients(batch, window, out)
-    programs = triton.cdiv(features, tile.entries) * triton.cdiv(out, tile.outputs)
-    tiles = triton.cdiv(batch, tile.pixels)
-    _weight_gradient_kernel[programs, 1, lanes](
-        images.contiguous(), gradients.contiguous(), target, scales.contiguous(), batch, tiles,
-        window, out, out * features, _precision(), *tile[:3], num_warps=tile.warps, num_stages=tile.stages,
-    )  # fmt: skip
 
 
 def _tile_for_outputs(pixels: int, window: Window, out: int, backward: bool) -> Tile:
@@ -228,8 +207,6 @@ class Product(torch.autograd.Function):
         of_images = of_weights = of_bias = None
         if ctx.needs_input_grad[0]:
             of_images = _outputs(gradients, weights, None, ctx.window.backward(weights.shape[1]), backward=True)
-        if ctx.needs_input_grad[1]:
+        if any(ctx.needs_input_grad[1:]):
             of_weights, of_bias = _weight_gradients(images, gradients, ctx.window)
-        elif ctx.needs_input_grad[2]:
-            of_bias = gradients.sum((1, 2, 3))
         return of_images, of_weights, of_bias if ctx.needs_input_grad[2] else None, None

@@ -19,19 +19,15 @@ def _linear(stacked: bool, call: Call, input: Tensor, weight: Tensor, bias: Tens
     ordinary = input.shape[-1:] == weight.shape[1:] and (bias is None or bias.shape == weight.shape[:1])
     fits = ordinary and input.shape[:-1].numel() * len(weight) <= MOST_ENTRIES
     if fits and kernels_take(input, weight, bias) and not is_shared(weight, stacked):
-        return all_lanes(stacked, multiply, input, weight, bias)
+        return all_lanes(stacked, _multiply, input, weight, bias)
     return call(F.linear, input, weight, bias)
 
 
-def multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """As a convolution of images of one pixel."""
-    _, out, features = weight.shape
-    return Product.apply(as_pixels(x), as_pixels(weight), bias, Window(channels=features)).view(*x.shape[:-1], out)
-
-
-def as_pixels(rows: Tensor) -> Tensor:
-    """From [lanes, ..., features] to [lanes, rows, 1, 1, features]."""
-    return rows.reshape(len(rows), -1, 1, 1, rows.shape[-1])
+    lanes, out, features = weight.shape
+    images, kernels = x.reshape(lanes, -1, 1, 1, features), weight.view(lanes, out, 1, 1, features)
+    return Product.apply(images, kernels, bias, Window(channels=features)).view(*x.shape[:-1], out)
 
 
 class TritonLinear(TritonRule):
