@@ -1,5 +1,6 @@
 """The pictures of a run's dashboard. Every run of a sweep has them, so Pillow draws them, in milliseconds."""
 
+import os
 import textwrap
 from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache
@@ -46,7 +47,7 @@ def timeline(tasks: Sequence[str], selections: Path, clients: int, rounds: int) 
     text = pa.dictionary(pa.int32(), pa.string())
     types = {"round": pa.int64(), "client": pa.int64(), "task": text, "status": text}
     options = pyarrow.csv.ConvertOptions(column_types=types, include_columns=list(types))
-    with selections.open("rb") as file:  # Arrow itself opens only paths that are UTF-8
+    with pa.OSFile(os.fsencode(selections)) as file:  # as bytes, since a path need not be UTF-8
         for batch in pyarrow.csv.open_csv(file, convert_options=options):
             client, played = (np.from_dlpack(batch[name]).astype(np.int64) for name in ("client", "round"))
             completed = _positions(batch["status"], [status.name for status in Status]) == Status.completed
