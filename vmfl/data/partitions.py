@@ -6,9 +6,9 @@ from functools import cached_property
 import numpy as np
 from pydantic import Field
 
+from vmfl.utils import ragged
 from vmfl.utils.choices import Choice, named
 from vmfl.utils.errors import VmflError
-from vmfl.utils.ragged import ranges, starts
 
 Random = np.random.Generator
 _BLOCK = 2**16  # clients drawn at once, which bounds the temporary arrays
@@ -23,7 +23,7 @@ class ClientIndex:
 
     @cached_property
     def first(self) -> np.ndarray:
-        return starts(self.sizes)
+        return ragged.starts(self.sizes)
 
     @classmethod
     def of(cls, owners: np.ndarray, clients: int, random: Random) -> "ClientIndex":
@@ -35,9 +35,8 @@ class ClientIndex:
         """What remains, and the last `share` of each client's samples, rounded down."""
         held = (self.sizes * share + 1e-9).astype(np.int64)
         kept = self.sizes - held
-        return ClientIndex(self.samples[ranges(self.first, kept)], kept), ClientIndex(
-            self.samples[ranges(self.first + kept, held)], held
-        )
+        training = ClientIndex(self.samples[ragged.ranges(self.first, kept)], kept)
+        return training, ClientIndex(self.samples[ragged.ranges(self.first + kept, held)], held)
 
     def label_counts(self, labels: np.ndarray, clients: int | None = None, classes: int | None = None) -> np.ndarray:
         """[clients, classes], of the first so many clients."""
@@ -106,7 +105,7 @@ class Dirichlet(Partition):
             if self.balance:
                 log_shares[sizes > len(labels) / clients] = -np.inf
             counts = _apportion(len(members), np.exp(log_shares - log_shares.max()), random)
-            owners[members] = np.repeat(np.arange(clients), counts)
+            owners[members] = ragged.owners(counts)
             sizes += counts
         # Redrawing until every client has enough may never end. Instead the short ones take what they lack from the
         # others' surplus, in whole stretches so that they stay as skewed as the rest.
@@ -114,8 +113,8 @@ class Dirichlet(Partition):
         if lacking.any():
             spare = random.multivariate_hypergeometric(np.maximum(sizes - self.min_size, 0), lacking.sum())
             index = ClientIndex.of(owners, clients, random)
-            moved = index.samples[ranges(index.first, spare)]
-            owners[moved[np.argsort(labels[moved], kind="stable")]] = np.repeat(np.arange(clients), lacking)
+            moved = index.samples[ragged.ranges(index.first, spare)]
+            owners[moved[np.argsort(labels[moved], kind="stable")]] = ragged.owners(lacking)
         return ClientIndex.of(owners, clients, random)
 
 
@@ -145,7 +144,7 @@ class Lda(Partition):
             first += stop - 1
         owners = np.empty(len(labels), np.int64)
         for own, column in zip(members, counts.T, strict=True):
-            owners[own] = np.repeat(np.arange(clients), column)
+            owners[own] = ragged.owners(column)
         return ClientIndex.of(owners, clients, random)
 
 
@@ -240,10 +239,10 @@ class Similarity(Partition):
         dealt_sizes = _equal_parts(len(dealt), parts)
         rest_sizes = _equal_parts(len(labels), parts) - dealt_sizes
         owners = np.empty(len(labels), np.int64)
-        owners[dealt] = np.repeat(np.arange(parts), dealt_sizes)
-        owners[rest[np.argsort(labels[rest], kind="stable")]] = np.repeat(np.arange(parts), rest_sizes)
+        owners[dealt] = ragged.owners(dealt_sizes)
+        owners[rest[np.argsort(labels[rest], kind="stable")]] = ragged.owners(rest_sizes)
         index, part = ClientIndex.of(owners, parts, random), np.arange(clients) % parts
-        return ClientIndex(index.samples[ranges(index.first[part], index.sizes[part])], index.sizes[part])
+        return ClientIndex(index.samples[ragged.ranges(index.first[part], index.sizes[part])], index.sizes[part])
 
 
 class Natural(Partition):
@@ -274,7 +273,8 @@ class Replacement(Partition):
             block = index.sizes[begin : begin + _BLOCK]
             counts = random.multinomial(block, _dirichlet(self.alpha or 1, (len(block), len(members)), random))
             label = np.repeat(np.tile(np.arange(len(members)), len(block)), counts.ravel())
-            drawn = starts(class_sizes)[label] + (random.random(len(label)) * class_sizes[label]).astype(np.int64)
+            within_class = (random.random(len(label)) * class_sizes[label]).astype(np.int64)
+            drawn = ragged.starts(class_sizes)[label] + within_class
             index.samples[index.first[begin] :][: len(drawn)] = pool[drawn]
         return index
 
