@@ -1,10 +1,13 @@
 """vmfl through its public interface, with default settings."""
 
+from collections.abc import Sequence
+from statistics import mean
 from typing import Any
 
 import numpy as np
 
 import vmfl
+from vmfl.output.results import Result
 
 from .. import models, text
 from ..common import gpu_bytes
@@ -40,11 +43,17 @@ def settings(job: Job) -> dict[str, Any]:
     return config | METHODS[workload.method].settings
 
 
+def outcome(job: Job, runs: Sequence[Result]) -> Outcome:
+    """Of runs that trained side by side: the last one's clock, the samples of all, and their mean accuracy."""
+    tables, audits = [one.metrics for one in runs], [one.summary["audit"]["task"] for one in runs]
+    for audit in audits:
+        if audit["fallbacks"]:
+            raise SystemExit(f"the audit failed: {audit['fallbacks'][0]}")
+    accuracy = mean(float(table["accuracy"].iloc[-1]) for table in tables)
+    samples = np.sum([table["samples"] for table in tables], 0).tolist()
+    seconds, accelerations = tables[-1]["seconds"].tolist(), tuple(audits[-1]["accelerations"])
+    return Outcome(seconds, samples, accuracy, gpu_bytes(job), accelerations)
+
+
 def run(job: Job) -> Outcome:
-    result = vmfl.train(settings(job), out=job.scratch / "run")
-    metrics, audit = result.metrics, result.summary["audit"]["task"]
-    if audit["fallbacks"]:
-        raise SystemExit(f"the audit failed: {audit['fallbacks'][0]}")
-    accuracy = float(metrics["accuracy"].iloc[-1])
-    seconds, samples = metrics["seconds"].tolist(), metrics["samples"].tolist()
-    return Outcome(seconds, samples, accuracy, gpu_bytes(job), tuple(audit["accelerations"]))
+    return outcome(job, [vmfl.train(settings(job), out=job.scratch / "run")])
