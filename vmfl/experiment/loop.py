@@ -13,7 +13,6 @@ from vmfl.output.folder import RunFolder
 from vmfl.output.recorder import Recorder
 from vmfl.simulation.cache import Cache
 from vmfl.simulation.engines import Engines, running_engines
-from vmfl.simulation.records import Played
 from vmfl.simulation.round import advance
 from vmfl.simulation.run import Run
 from vmfl.utils.errors import VmflError
@@ -108,7 +107,7 @@ def _play(recorders: Sequence[Recorder], engines: Engines, watcher: Watcher, goe
                 wanted = goes_on is None or goes_on(recorder.folder.path, row)
             except Exception as error:  # the round has been played, so it must still be logged
                 played.run.error, wanted = error, False
-            recorder.log(row, _selections(played))
+            recorder.log(row, played.returned)
             watcher.update(recorder.folder.path, row)
             if not wanted:
                 active.pop(key).close()
@@ -118,9 +117,3 @@ def _next_time(began: float, least_pause: float) -> float:
     """When to write again, after writing from `began` until now. Writing many runs must not hold up their rounds."""
     now = time.perf_counter()
     return now + max(least_pause, SPACING * (now - began))
-
-
-def _selections(played: Played) -> list[list]:
-    work, timeline, results = played.returned.assignment.work, played.returned.assignment.timeline, played.returned
-    columns = work.clients, work.tasks, results.status, results.samples, results.loss, timeline.duration
-    return [column.tolist() for column in columns]

@@ -10,9 +10,8 @@ import io
 import os
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from vmfl.output.folder import append, write_whole
 from vmfl.output.text import NUMBER, cell, csv_bytes
@@ -29,7 +28,7 @@ class Log:
         """`texts` gives what each column of text may hold. The other columns hold numbers."""
         self.path, self.columns = path, columns
         self._header, self._texts = [cell(name) for name in columns], texts or {}
-        self._pending: list[bytes] = []
+        self._pending: list[str] = []
         self._new_content: bytes | None  # what `open` replaces the file with; None if it only cuts it
         self.length: int
         self.checksum: int
@@ -57,11 +56,12 @@ class Log:
             write_whole(self.path, self._new_content, durable=has_rows)
             self._new_content = None
 
-    def add(self, rows: Iterable[Iterable[Any]]) -> None:
-        self._pending.append(csv_bytes(rows))
+    def add(self, lines: str) -> None:
+        """Rows as text, each with its line end. `csv.writer` would take twice as long over so many numbers."""
+        self._pending.append(lines)
 
     def flush(self, durable: bool = False) -> None:
-        append(self.path, content := b"".join(self._pending), durable)
+        append(self.path, content := "".join(self._pending).encode(), durable)
         self.length, self.checksum = self.length + len(content), zlib.crc32(content, self.checksum)
         self._pending.clear()
 

@@ -1,8 +1,9 @@
 """Writes a run's folder as the run goes. A resume takes the run and its logs back to the last checkpoint."""
 
 import io
+import math
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -17,11 +18,12 @@ from vmfl.output.board import Board
 from vmfl.output.clients import clients_csv, indices_npz, personal_models
 from vmfl.output.folder import FORMAT, RunFolder, write_tensors, write_whole, write_yaml
 from vmfl.output.logs import Log
-from vmfl.output.text import cell
+from vmfl.output.text import cell, quoted
 from vmfl.simulation.batchnorm import published_weights, statistics_used
 from vmfl.simulation.clock import Status
 from vmfl.simulation.perplexity import score_names
 from vmfl.simulation.population import partition_labels
+from vmfl.simulation.records import Returned
 from vmfl.simulation.scores import scored_on
 from vmfl.utils.errors import VmflError, brief
 
@@ -53,14 +55,15 @@ class Recorder:
         self._hashes, self._file_hashes = run.hashes(), run.file_hashes()
         self._settings = {key: value for key, value in flattened(run.config.described()) if not may_change(key, value)}
         self._settings["privacy"] = run.config.privacy and "on"
-        self._task_cells = [cell(name) for name in self._tasks]
+        task_cells = [cell(name) for name in self._tasks]
+        self._quoted_tasks = [quoted(one) for one in task_cells]
         saved = folder.checkpoint("cpu")
         saved = saved if saved and saved["state"]["round"] else None  # before that, anything may change
         columns = _metric_columns(run)
         if saved:  # a log keeps the columns that it began with
             columns = saved["columns"] or _first_columns(run)
         self._metrics = Log(folder.path / METRICS, columns)
-        texts = {"task": self._task_cells, "status": _STATUSES}
+        texts = {"task": task_cells, "status": _STATUSES}
         self._selections = Log(folder.path / SELECTIONS, _SELECTION_COLUMNS, texts)
         self._logs = {METRICS: self._metrics, SELECTIONS: self._selections}
         if saved:
@@ -105,13 +108,9 @@ class Recorder:
         }
         self.folder.update(status="running", error=None, round=run.state.round, **entries)
 
-    def log(self, row: dict[str, float], selections: list[list]) -> None:
-        self._metrics.add([[row.get(name) for name in self._metrics.columns]])
-        clients, tasks, statuses, samples, losses, durations = selections
-        texts = [self._task_cells[task] for task in tasks], [_STATUSES[status] for status in statuses]
-        losses = [None if loss != loss else f"{loss:.7g}" for loss in losses]
-        rounds = [row["round"]] * len(clients)
-        self._selections.add(zip(rounds, clients, *texts, samples, losses, durations, strict=True))
+    def log(self, row: dict[str, float], returned: Returned) -> None:
+        self._metrics.add(",".join([str(row.get(name, "")) for name in self._metrics.columns]) + "\n")
+        self._selections.add(_selection_lines(int(row["round"]), returned, self._quoted_tasks))
         self._board.add_round(row)
 
     def flush(self, durable: bool = False) -> None:
@@ -190,6 +189,17 @@ class Recorder:
         }
         for name, picture in shown.items():
             self._board.add_picture(name, picture, run.state.round)
+
+
+def _selection_lines(round: int, returned: Returned, tasks: Sequence[str]) -> str:
+    """A round's part of selections.csv. A client that did not complete has no loss."""
+    work, durations = returned.assignment.work, returned.assignment.timeline.duration
+    columns = work.clients, work.tasks, returned.status, returned.samples, returned.loss, durations
+    lines = []
+    for client, task, status, samples, loss, duration in zip(*map(np.ndarray.tolist, columns), strict=True):
+        loss_cell = "" if math.isnan(loss) else f"{loss:.7g}"
+        lines.append(f"{round},{client},{tasks[task]},{_STATUSES[status]},{samples},{loss_cell},{duration}\n")
+    return "".join(lines)
 
 
 def _write_adapter(folder: Path, module: Any) -> None:

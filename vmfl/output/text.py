@@ -14,6 +14,11 @@ def cell(text: str) -> str:
     return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) and not NUMBER.fullmatch(text) else text
 
 
+def quoted(text: str) -> str:
+    """`text` as it stands in a line of CSV: in quotes if it has a comma, for example."""
+    return csv_bytes([[text]]).decode().removesuffix("\n")
+
+
 def csv_bytes(rows: Iterable[Iterable[Any]]) -> bytes:
     csv.writer(text := io.StringIO(), lineterminator="\n").writerows(rows)
     return text.getvalue().encode()

@@ -1,6 +1,7 @@
 """The FPC figures of a round, for all runs at once."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 import torch
@@ -22,11 +23,10 @@ def with_fairness(played: Sequence[Played], totals: Sequence[Totals], constants:
     """
     groups = grouped(played, lambda one: clients if (clients := len(one.run.sizes)) <= MOST_CLIENTS else -id(one))
     tables, sums = on_host(([_figures(group, constants) for group in groups], [one.sums for one in totals]))
-    pairs = (pair for one, own in zip(totals, sums, strict=True) for pair in zip(one.runs, own, strict=True))
-    diverged = {id(run) for run, total in pairs if not np.isfinite(total)}
+    diverged = {run for one, own in zip(totals, sums, strict=True) for run in compress(one.runs, ~np.isfinite(own))}
     return [
-        one._replace(
-            row=dict(zip(_COLUMNS, row, strict=True)) | one.row, diverged=one.diverged or id(one.run) in diverged
+        Played(
+            one.run, one.returned, one.state, one.diverged or one.run in diverged, dict(zip(_COLUMNS, row, strict=True))
         )
         for group, table in zip(groups, tables, strict=True)
         for one, row in zip(group, table.tolist(), strict=True)

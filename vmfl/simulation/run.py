@@ -63,7 +63,8 @@ class State:
 
     def but(self, **entries: Any) -> "State":
         """As `dataclasses.replace`, in a tenth of its time: a round makes several new states for each run."""
-        vars(changed := object.__new__(State)).update(vars(self), **entries)
+        changed = object.__new__(State)
+        object.__setattr__(changed, "__dict__", vars(self) | entries)
         return changed
 
     def weights(self, task: int) -> Weights:
