@@ -4,6 +4,7 @@ Runs that can share such a call are *peers*. They have the same policy, which mu
 numbers of clients, slots and rounds. Any other run forms a group of peers by itself.
 """
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -38,7 +39,8 @@ class PeerKey(NamedTuple):
         return PeerKey([keys.derive(value, *purpose) for value in self.values], self.run)
 
     def uniform(self, *shape: int) -> Tensor:
-        return self.at(torch.arange(int(np.prod(shape)), device=self.run.device)).reshape(shape)
+        draws = keys.uniform_rows(self.values, math.prod(shape), self.run.device)
+        return draws.index_select(0, self.run[None]).reshape(shape)
 
     def at(self, ids: Tensor) -> Tensor:
         return keys.uniform(upload(np.array(self.values), self.run.device).gather(0, self.run[None])[0], ids)

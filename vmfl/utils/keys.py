@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,8 @@ from vmfl.utils.lazy import torch
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+_FEW_DRAWS = 2**13  # 64 KiB, which CUDA copies without waiting
 
 
 def derive(*parts: int | str) -> int:
@@ -38,6 +41,14 @@ def uniform(key: Any, counter: Any) -> Any:
     return draws
 
 
+def uniform_rows(values: Sequence[int], count: int, device: torch.device | str) -> Tensor:
+    """[keys, count]. NumPy is faster than PyTorch at this on a CPU, and for a few draws it saves a GPU 15 kernels."""
+    column = np.array(values, np.int64)[:, None]
+    if str(device) == "cpu" or len(values) * count <= _FEW_DRAWS:
+        return torch.from_numpy(uniform(column, np.arange(count))).to(device, non_blocking=True)
+    return uniform(torch.from_numpy(column).to(device, non_blocking=True), torch.arange(count, device=device))
+
+
 def coarse_uniform(key: Tensor, count: int) -> Tensor:
     """[keys, count] in float32, strictly between 0 and 1. With 16 bits each, they take a quarter of the hashing."""
     words = bits(key[:, None], torch.arange(-(-count // 4), device=key.device))
@@ -54,9 +65,7 @@ class Key(NamedTuple):
         return Key(derive(self.value, *purpose), self.device)
 
     def uniform(self, *shape: int) -> Tensor:
-        if str(self.device) == "cpu":  # NumPy takes a third of the time on small arrays
-            return torch.from_numpy(uniform(self.value, np.arange(math.prod(shape))).reshape(shape))
-        return self.at(torch.arange(math.prod(shape), device=self.device)).reshape(shape)
+        return uniform_rows([self.value], math.prod(shape), self.device).reshape(shape)
 
     def normal(self, *shape: int) -> Tensor:
         return torch.special.ndtri(self.uniform(*shape))
