@@ -96,3 +96,9 @@ def test_yaml_that_would_explode_is_refused(text, message):
 def test_ordinary_aliases_work():
     text = "tasks:\n  a: &a {data: mnist, local: &fast {lr: 1}}\n  b: {<<: *a, model: cnn}\nlocal: *fast\n"
     assert loading.parse(text, "c.yaml") == yaml.safe_load(text)
+
+
+def test_keys_with_dots_need_no_extends(small):
+    nested = loading.configure(loading.read(small), {"local.lr": 0.7, "tasks.b.cost": 2})
+    dotted = loading.configure(loading.read(small | {"local.lr": 0.7, "tasks.b.cost": 2}))
+    assert dotted == nested and (dotted.local.lr, dotted.local.batch_size) == (0.7, 8)

@@ -52,7 +52,8 @@ def _read(source: Source, parents: tuple[Path, ...]) -> dict[str, Any]:
     if len(settings) < len(source):
         raise VmflError("a key is given twice, in different letter case")
     if "extends" not in settings:
-        return settings
+        dotted = {key: settings.pop(key) for key in list(settings) if "." in key}
+        return _merged(settings, dotted)
     inherited = _read(str(settings.pop("extends")), parents)
     return _merged({key: value for key, value in inherited.items() if key != "sweep"}, settings)
 
