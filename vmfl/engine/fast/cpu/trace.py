@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from vmfl.engine.work import Observer
+from vmfl.utils.nested import leaves, map_tensors
 
 aten = torch.ops.aten
 RESHAPES = (aten.view.default, aten._unsafe_view.default)
@@ -37,7 +37,7 @@ class Op(NamedTuple):
 
     @property
     def inputs(self) -> list[Value]:
-        return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Value)]
+        return [leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Value)]
 
 
 @dataclass
@@ -81,7 +81,7 @@ class Trace:
             function = getattr(aten, function.overloadpacket.__name__[:-1])
         unpack = isinstance(result, (tuple, list))
         results = list(result) if unpack else [result]
-        varies = any(self.memory(v) in self._varying for v in tree_leaves((args, kwargs)) if isinstance(v, Value))
+        varies = any(self.memory(v) in self._varying for v in leaves((args, kwargs)) if isinstance(v, Value))
         if not all(item is None or isinstance(item, Tensor) for item in results):
             if schema.name == "aten::is_same_size" or not varies:  # such as whether a fixed mask is causal
                 return
@@ -93,7 +93,7 @@ class Trace:
             if (argument.alias_info and argument.alias_info.is_write)
             or (argument.name.startswith("running_") and given.get("training"))  # batch norm's schema omits these
         ]
-        writes = tuple(leaf for leaf in tree_leaves(written) if isinstance(leaf, Value) and not restrides)
+        writes = tuple(leaf for leaf in leaves(written) if isinstance(leaf, Value) and not restrides)
         outputs = tuple(
             None if item is None or _identity(item) in self._values else self._add(item) for item in results
         )
@@ -112,7 +112,7 @@ class _Recorder(Observer):
         self.trace = trace
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        values = tree_map_only(Tensor, self.trace.find, (args, kwargs or {}))
+        values = map_tensors(self.trace.find, (args, kwargs or {}))
         result = function(*args, **(kwargs or {}))
         self.trace._record(function, values[0], values[1], result)
         return result
