@@ -48,7 +48,7 @@ class Evaluator:
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.model, self.properties = trainer, trainer.model, trainer.properties
         feed = trainer.bare.feed
-        room = _batch_bytes(feed.device, self.model.bytes)
+        self.batch_bytes = room = _batch_bytes(feed.device, self.model.bytes)
         self.rows = int(np.clip(room // (self.properties.activation_bytes + feed.sample_bytes), 32, _MOST_ROWS))
         bare = predictor = Predictor(trainer.bare.step.forward, self.properties, feed, self.rows)
         self._accelerations = accelerations(feed.device.type, trainer.execution.without) if trainer.path else []

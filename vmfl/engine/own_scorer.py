@@ -25,7 +25,7 @@ from vmfl.utils.errors import brief
 from vmfl.utils.ragged import ranges
 
 log = logging.getLogger("vmfl")
-_BLOCK_BYTES = {"cpu": 2**24, "cuda": 2**30}  # of the weights and the activations in one pass
+_BLOCK_BYTES = 2**24  # of the weights and the activations in one pass, unless the evaluator's batches are larger
 Models = Callable[[np.ndarray], Tensors]  # from some clients to their tensors, [clients or 1, ...]
 
 
@@ -98,9 +98,10 @@ class OwnScorer:
         """From the largest clients down. None in a block has under half the samples of its first."""
         left = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]
         each = self.trainer.properties.activation_bytes + feed.sample_bytes
+        room = max(_BLOCK_BYTES, self.evaluator.batch_bytes)
         while len(left):
             rows = min(sizes[left[0]], self.evaluator.rows)
-            fitting = max(1, _BLOCK_BYTES[feed.device.type] // (self.trainer.model.bytes + rows * each))
+            fitting = max(1, room // (self.trainer.model.bytes + rows * each))
             count = np.count_nonzero(2 * sizes[left[:fitting]] >= sizes[left[0]])
             yield left[:count]
             left = left[count:]
