@@ -18,6 +18,7 @@ import yaml
 from PIL import Image
 
 import vmfl
+from vmfl import doctor
 from vmfl.cli import main
 from vmfl.config import grid, loading
 from vmfl.config.schema import CHOICES, Config, Local, Task
@@ -36,6 +37,7 @@ def stand_ins(tmp_path, monkeypatch):
     configure, random = loading.configure, np.random.default_rng(0)
     for module in (loading, grid):
         monkeypatch.setattr(module, "configure", lambda *given: configure(*given).model_copy(update={"rounds": 2}))
+    monkeypatch.setattr(doctor, "CHECKS", {})  # they have a test of their own
     Path("cache").mkdir()
     for name, count, channels in (("cifar10", 600, 3), ("gtsrb", 600, 3), ("mnist", 2400, 1)):
         x, y = random.integers(256, size=(count, 8, 8, channels), dtype=np.uint8), np.arange(count) % 10

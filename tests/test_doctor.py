@@ -15,6 +15,7 @@ def test_a_sound_installation(device, capsys, monkeypatch):
 
 def test_a_wrong_step_is_reported(capsys, monkeypatch):
     monkeypatch.setattr(doctor, "CHECKS", {"logreg": (["logreg"], {})})
+    assert doctor.examine("cpu")
     monkeypatch.setattr(Optimizer, "step", lambda *_: None)
     assert not doctor.examine("cpu")
     assert "Problem: from round 1 on it trains in the plain loop" in capsys.readouterr().out

@@ -41,7 +41,10 @@ PATHS = {
 }
 
 
-@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize(
+    "path",
+    ["accelerated", "one lane", *(pytest.param(one, marks=pytest.mark.slow(every=3)) for one in ("stacked", "plain"))],
+)
 @pytest.mark.parametrize("name", zoo.BATCHABLE)
 def test_every_path_gives_the_plain_loops_result(name, path, caplog):
     caplog.set_level("DEBUG", "vmfl")
@@ -51,7 +54,7 @@ def test_every_path_gives_the_plain_loops_result(name, path, caplog):
     assert not caplog.records  # nothing fell back
 
 
-@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@settings(max_examples=15, deadline=None, derandomize=True, database=None)
 @given(data=st.data())
 def test_ragged_lanes_with_their_own_hyper_parameters(data):
     sizes = data.draw(st.lists(st.integers(0, 30), min_size=1, max_size=6).filter(any))

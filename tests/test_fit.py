@@ -200,6 +200,7 @@ def test_a_report_tells_losses_apart(small, tmp_path):
     assert len(vmfl.report(tmp_path / "s").table[["setting", "method"]].drop_duplicates()) == 2
 
 
+@pytest.mark.slow
 def test_a_hash_is_the_same_in_every_process():
     code = """
 import torch

@@ -117,6 +117,7 @@ def test_a_loss_that_was_never_finite_still_has_a_panel(tmp_path):
 
 
 @pytest.mark.figures
+@pytest.mark.slow
 def test_figures_with_letters_that_the_font_lacks_get_one_note(tmp_path, recwarn):
     result = report(make(tmp_path, variant="数" * 90, mode="schedule"))
     assert len(result.notes) == 1 and "font.family" in result.notes[0] and not recwarn

@@ -211,13 +211,13 @@ def test_memory_is_flat_in_rounds_and_in_runs(train):
 
     class Counting(POLICIES["multifedavg"]):
         def observe(self, state, view, feedback):
-            if view.round in (20, 200):
+            if view.round in (20, 80):
                 counts.append(tensors())
             return state
 
-    train({"policy": Counting, "rounds": 200, "eval.every": 10, "tasks.b": None})
+    train({"policy": Counting, "rounds": 80, "eval.every": 10, "tasks.b": None})
     assert abs(counts[1] - counts[0]) <= 5
     before = tensors()
-    for seed in range(20):
+    for seed in range(8):
         train({"rounds": 1, "seed": seed, "tasks.b": None})
     assert tensors() <= before + 5

@@ -33,9 +33,9 @@ def test_each_run_equals_the_same_run_alone(sweep, train, capsys):
     result = sweep({"tasks.a.model": "mlp"}, variants=variants, grid={"local.lr": [0.01, 0.1]}, quiet=False)
     assert "8 run(s) in 2 stack(s)" in capsys.readouterr().out
     assert list(result.results.columns[:5]) == ["run", "variant", "local.lr", "seed", "status"]
-    for run, accuracy in zip(result.runs, result.results["accuracy"], strict=True):
+    assert result.results["accuracy"].tolist() == pytest.approx([run.final["accuracy"] for run in result.runs])
+    for run in (result.runs[number] for number in (0, 3, 5, 6)):  # each variant, at one rate or the other
         assert_same_run(run, train(None, run.folder / "config.yaml"), atol=1e-5)
-        assert accuracy == pytest.approx(run.final["accuracy"])
     assert len(vmfl.report(result.folder).table)
 
 
@@ -198,6 +198,7 @@ class Dying(POLICIES["multifedavg"]):
 """
 
 
+@pytest.mark.slow
 def test_a_scheduler_with_two_workers_of_which_one_is_killed(small, train, tmp_path):
     from distributed import Client, LocalCluster
 

@@ -171,7 +171,7 @@ STAND_INS = {
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
 @pytest.mark.parametrize("signalled", ["the script", "every process"])
-@pytest.mark.slow(every=2)
+@pytest.mark.slow
 def test_the_slurm_script_says_saved_only_if_it_saved(signalled):
     """Slurm signals the script alone before the time limit, and every process when a job is cancelled."""
     Path("job.sh").write_text(re.search(r"#!/bin/bash.*?(?=```)", (ROOT / "docs/sweeps.md").read_text(), re.S)[0])
