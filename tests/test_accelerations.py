@@ -125,3 +125,17 @@ def test_batch_norm_stays_exact_over_a_plain_background(width, caplog):
     x = torch.where(x > 1.5, x, -0.42)
     trainer, trained = assert_matches_plain_loop(build, x, y, make_lanes([64, 64], 64, lr=0.01), 64, width=width)
     assert "channels_last" in trainer.path.used and trained.audit_error < 1e-4 and not caplog.records
+
+
+def deep_on_small_images():
+    """Its images shrink from 3x4 to 2x2 and then 1x1, so the last two kernels are cropped, each in its own way."""
+    convs = nn.Conv2d(2, 64, 1), *(nn.Conv2d(64, 64, 3, stride, 1) for stride in (2, 2, 1))
+    return nn.Sequential(*(layer for conv in convs for layer in (conv, nn.Tanh())), nn.Flatten(), nn.Linear(64, 3))
+
+
+@pytest.mark.parametrize(("width", "hyper"), [(1, {}), (3, {}), (2, {"momentum": 0.9, "weight_decay": 0.1})])
+def test_many_channels_on_small_images(width, hyper, caplog):
+    caplog.set_level("DEBUG", "vmfl")
+    lanes = make_lanes([5, 9, 1, 12], 4, epochs=2, lr=0.1, **hyper)
+    trainer, _ = assert_matches_plain_loop(*zoo.case(deep_on_small_images, (2, 3, 4), 27), lanes, 4, width=width)
+    assert "cropped_kernels" in trainer.path.used and not caplog.records

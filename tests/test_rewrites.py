@@ -12,6 +12,7 @@ from vmfl.engine.fast.cpu.channels_last import channels_last
 from vmfl.engine.fast.cpu.fused_linear import Factors
 from vmfl.engine.fast.cpu.late_relu import late_relu
 from vmfl.engine.fast.cpu.layouts import AlikeLayouts
+from vmfl.engine.fast.cpu.patches import patch_product
 from vmfl.engine.fast.cpu.shared_weights import FactoredChange
 from vmfl.engine.fast.cpu.sparse_embedding import SparseEmbedding, sparse_updates
 from vmfl.engine.fast.cpu.straight_line import straight_line
@@ -181,3 +182,22 @@ def test_taps_that_meet_only_padding_can_be_dropped(size, kernel, stride, paddin
     torch.testing.assert_close(
         *(torch.autograd.grad(y.square().sum(), weight) for y in (found, expected)), atol=1e-4, rtol=1e-4
     )
+
+
+@pytest.mark.parametrize(
+    ("image", "kernel", "stride", "padding"),
+    [
+        ((2, 2), (3, 3), (1, 1), (1, 1)),
+        ((4, 3), (3, 2), (2, 1), (1, 0)),
+        ((5, 4), (1, 1), (2, 2), (0, 0)),
+        ((6, 5), (2, 3), (2, 1), (0, 2)),
+        ((7, 6), (3, 2), (3, 2), (1, 1)),
+    ],
+)
+def test_a_convolution_as_a_product_over_patches(image, kernel, stride, padding):
+    shapes = (2, 3, 5, *image), (2, 4, 5, *kernel), (2, 4)
+    given = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    found = patch_product(stride, padding, *given)
+    expected = torch.stack([F.conv2d(*one_lane, stride, padding) for one_lane in zip(*given, strict=True)])
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sin().sum(), given) for y in (found, expected)))

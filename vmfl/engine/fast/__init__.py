@@ -29,6 +29,7 @@ ACCELERATIONS = {
     "replay": Entry("cpu", "Records a step's tensor operations once, and repeats them without Python."),
     "late_relu": Entry("cpu", "Swaps a ReLU and the max-pooling after it, which gives the same result for less work."),
     "sparse_embedding": Entry("cpu", "Updates only the rows of an embedding that were looked up."),
+    "cropped_kernels": Entry("cpu", "Updates only the part of a kernel that meets a very small image."),
     "tiles": Entry("cpu", "Runs convolution and max-pooling a few samples at a time, within the cache."),
     "onednn": Entry("cpu", "Sends large matrix products to oneDNN, where that library is faster than the default."),
     "keep_memory": Entry("cpu", "Lets the C allocator reuse freed memory instead of returning it to the system."),

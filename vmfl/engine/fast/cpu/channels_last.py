@@ -19,6 +19,7 @@ from torch import Tensor
 
 from vmfl.engine.acceleration import Acceleration
 from vmfl.engine.chunk import ChunkTrainer, empty_lanes
+from vmfl.engine.fast.cpu import patches
 from vmfl.engine.fast.cpu.all_lanes import all_lanes, as_new
 from vmfl.engine.fast.cpu.batch_norm import batch_norm_by_columns
 from vmfl.engine.fast.cpu.layouts import AlikeLayouts
@@ -32,8 +33,6 @@ _MANY_PIXELS = 32  # in an image, from which on BatchNorm's sums are long enough
 
 @cache
 def channels_last(stacked: bool) -> Rule:
-    """Where its patches do not overlap, a convolution becomes a batched matrix product over them."""
-
     def folded(layer: Call, x: Tensor, *per_channel: Tensor | None) -> Tensor:
         """Apply `layer(lanes, x, *per_channel)` to [batch, lanes x channels, height, width]."""
 
@@ -58,13 +57,13 @@ def channels_last(stacked: bool) -> Rule:
         if input.dim() != 4:
             return call(F.conv2d, input, weight, bias, stride, padding, dilation, groups)
         if not isinstance(padding, str) and _pair(dilation) == (1, 1):
-            taps, padding = zip(
-                *map(_useful_taps, input.shape[2:], weight.shape[2:], _pair(stride), _pair(padding)), strict=True
-            )
-            if taps != (slice(None),) * 2:
-                weight = all_lanes(stacked, partial(_cropped, taps), weight)
-            if _pair(stride) == weight.shape[2:] != (1, 1) and groups == 1:
-                return all_lanes(stacked, partial(_patch_product, _pair(stride), padding), input, weight, bias)
+            stride, padding = _pair(stride), _pair(padding)
+            rows, columns = map(patches.unused_taps, input.shape[2:], weight.shape[2:], stride, padding)
+            if any(rows + columns):
+                weight = all_lanes(stacked, partial(patches.cropped, rows, columns), weight)
+                padding = padding[0] - rows[0], padding[1] - columns[0]
+            if groups == 1 and patches.is_better_as_product(input.shape, weight.shape, stride, padding):
+                return all_lanes(stacked, partial(patches.patch_product, stride, padding), input, weight, bias)
         return folded(
             lambda lanes, x, w, b: F.conv2d(x, w, b, stride, padding, dilation, lanes * groups), input, weight, bias
         )
@@ -152,22 +151,6 @@ def _joined_channels(*parts: Tensor) -> Tensor:
     return rearrange(joined, "b h w lane c -> lane b c h w")
 
 
-def _useful_taps(size: int, kernel: int, stride: int, padding: int) -> tuple[slice, int]:
-    """The part of a kernel that ever lies on the image, along one axis, and the padding that is then still needed.
-
-    On a very small image, the outer entries of a kernel only ever meet padding, so they can be left out.
-    """
-    outputs = (size + 2 * padding - kernel) // stride + 1
-    first, last = max(0, padding - (outputs - 1) * stride), min(kernel, size + padding)
-    same_size = (size + 2 * (padding - first) - (last - first)) // stride + 1 == outputs
-    return (slice(first, last), padding - first) if same_size and 0 < last - first < kernel else (slice(None), padding)
-
-
-def _cropped(taps: tuple[slice, ...], weight: Tensor) -> Tensor:
-    """Cut channels-last, so that the gradient comes back that way."""
-    return weight.movedim(2, -1)[:, :, taps[0], taps[1]].contiguous().movedim(-1, 2)
-
-
 def _pair(value: Any) -> tuple[int, int]:
     return (value, value) if isinstance(value, int) else (value[0], value[-1])
 
@@ -175,17 +158,6 @@ def _pair(value: Any) -> tuple[int, int]:
 def _row(value: Any, height: int) -> Any:
     """A setting of a one-dimensional layer, for images of one row."""
     return value if isinstance(value, str) else (height, _pair(value)[0])
-
-
-def _patch_product(
-    stride: tuple[int, int], padding: tuple[int, int], x: Tensor, weight: Tensor, bias: Tensor | None
-) -> Tensor:
-    x = F.pad(rearrange(x, "lane b c h w -> lane b h w c"), (0, 0, padding[1], padding[1], padding[0], padding[0]))
-    patches = x.unfold(2, weight.shape[3], stride[0]).unfold(3, weight.shape[4], stride[1])
-    rows = rearrange(patches, "lane b h w c i j -> lane (b h w) (i j c)")
-    y = rearrange(weight, "lane out c i j -> lane out (i j c)") @ rows.mT  # so its gradient lies as the weight does
-    y = (y if bias is None else y + bias[..., None]).mT.contiguous()
-    return rearrange(y, "lane (b h w) out -> lane b out h w", h=patches.shape[2], w=patches.shape[3])
 
 
 def convolution_work(properties: ModelProperties) -> int:

@@ -4,24 +4,22 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from vmfl.engine.fast.cpu.padded_gradients import update_directly
 from vmfl.engine.fast.cpu.replay import Rewriting
-from vmfl.engine.fast.cpu.trace import Trace, aten, changed_by
+from vmfl.engine.fast.cpu.trace import Op, Trace, aten, changed_by
 
 
 def sparse_updates(trace: Trace) -> None:
     """Rewrite each such gradient that only the optimiser reads."""
-    for made in [op for op in trace.ops if op.function is aten.embedding_dense_backward.default]:
-        grad, indices, _, padding, by_frequency = made.args
-        memory = {trace.memory(value) for value in made.outputs if value}
-        *views, last = [op for op in trace.ops if memory & set(map(trace.memory, op.inputs))] or [made]
-        if by_frequency or last.function is not aten.addcmul_.default or not all(trace.is_view(op) for op in views):
-            continue
-        target, table, _, rows = (trace.tensors[value.number] for value in (*last.args, grad))
-        whole = trace.memory(last.args[1]) in memory and table.nbytes == table.untyped_storage().size()
-        alike = table.shape == target.shape and table.is_contiguous() and target.is_contiguous()
-        if whole and alike and target.shape[2:] == rows.shape[-1:]:
-            update = last._replace(function=add_rows, args=(last.args[0], grad, indices, last.args[2], padding))
-            trace.ops = [update if op is last else op for op in trace.ops if op not in (made, *views)]
+    update_directly(trace, aten.embedding_dense_backward.default, _of_the_rows)
+
+
+def _of_the_rows(trace: Trace, made: Op, update: Op) -> Op | None:
+    grad, indices, _, padding, by_frequency = made.args
+    target, table, _, rows = (trace.tensors[value.number] for value in (*update.args, grad))
+    if by_frequency or not (table.is_contiguous() and target.is_contiguous() and target.shape[2:] == rows.shape[-1:]):
+        return None
+    return update._replace(function=add_rows, args=(update.args[0], grad, indices, update.args[2], padding))
 
 
 def add_rows(target: Tensor, grad: Tensor, indices: Tensor, scale: Tensor, padding: int) -> Tensor:
