@@ -168,7 +168,7 @@ def test_real_graphs():
 @pytest.mark.accelerations
 def test_a_model_that_vmap_loops_over_keeps_its_graphs(caplog):
     def model():
-        return nn.utils.parametrizations.weight_norm(nn.Linear(64, 3))
+        return zoo.Odd(lambda s, x: s.c(x, x), c=nn.Bilinear(64, 64, 8))
 
     trainer, _ = assert_matches_plain_loop(*zoo.case(model, zoo.VECTOR, 39), make_lanes([30, 9], 4), 4, device="cuda")
     assert "cuda_graphs" in trainer.path.used and not caplog.records

@@ -23,6 +23,7 @@ from oracle import (
     run,
 )
 from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
 from torch.utils.checkpoint import checkpoint
 from zoo import Odd
 
@@ -315,7 +316,11 @@ ODD = {
     "mean of a bag": lambda: Odd(lambda s, x: s.c((x > 0).long()), c=nn.EmbeddingBag(2, 8)),
     "sum of a bag": lambda: Odd(lambda s, x: s.c((x[:, :3] > 0).long()), c=nn.EmbeddingBag(2, 8, mode="sum")),
     "padded bag": lambda: Odd(lambda s, x: s.c((x > 0).long()), c=nn.EmbeddingBag(2, 8, padding_idx=0)),
-    "weight norm": lambda: Odd(lambda s, x: s.c(x), c=nn.utils.parametrizations.weight_norm(nn.Linear(64, 8))),
+    "weight norm": lambda: Odd(lambda s, x: s.c(x), c=weight_norm(nn.Linear(64, 8))),
+    "one norm for a weight": lambda: Odd(lambda s, x: s.c(x), c=weight_norm(nn.Linear(64, 8), dim=None)),
+    "norms of columns and of a bias": lambda: Odd(
+        lambda s, x: s.c(x), c=weight_norm(weight_norm(nn.Linear(64, 8), dim=1), "bias")
+    ),
     "by frequency": lambda: Odd(
         lambda s, x: s.c((x > 0).long()).mean(1), c=nn.Embedding(2, 8, scale_grad_by_freq=True)
     ),

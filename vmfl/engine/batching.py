@@ -15,6 +15,7 @@ from vmfl.utils.errors import VmflError
 
 # vmap loops over the lanes inside an operation that it has no rule for, and says so at length each time.
 NO_BATCHING_RULE = "There is a performance drop because we have not yet implemented the batching rule"
+_LARGE_WEIGHT = 2**16  # entries
 
 
 def batchable(stacked: bool) -> Rule:
@@ -83,6 +84,20 @@ def _bag(call: Call, input: Tensor, weight: Tensor, mode: str, **options: Any) -
         return _dense(F.embedding_bag, call, input, weight, mode=mode, **options)
     vectors = call(F.embedding, input, weight)
     return vectors.sum(1) if mode == "sum" else vectors.mean(1)
+
+
+def _weight_norm(call: Call, v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    """As in PyTorch, a `dim` of -1 means one norm over all of `v`."""
+    if v.is_cpu and v.numel() > _LARGE_WEIGHT:  # PyTorch's one kernel is then faster, even a lane at a time
+        return call(torch._weight_norm, v, g, dim)
+    others = [axis for axis in range(v.dim()) if dim == -1 or axis != dim % v.dim()]
+    return v * (g / (torch.linalg.vector_norm(v, dim=others, keepdim=True) if others else v.abs()))
+
+
+def _normalize(call: Call, *args: Any, out: Tensor | None = None, **options: Any) -> Tensor:
+    """Spectral norm passes `out`, which vmap does not take."""
+    result = call(F.normalize, *args, **options)
+    return result if out is None else out.copy_(result)
 
 
 def _one_step(cell: Call, call: Call, x: Tensor, state: Any, *params: Tensor | None) -> Any:
@@ -182,4 +197,6 @@ _INSIDE_VMAP: Rule = {
     **{getattr(torch, f"{name}_cell"): partial(_one_step, cell) for name, cell in _CELLS.items()},
     F.embedding: _embedding,
     F.embedding_bag: _bag,
+    torch._weight_norm: _weight_norm,
+    F.normalize: _normalize,
 }

@@ -16,7 +16,7 @@ from vmfl.engine.intercept import Call, Rule
 from vmfl.utils import keys
 
 
-def keyed_noise(key: Tensor) -> Rule:
+def keyed_noise(key: Tensor, stacked: bool = False) -> Rule:
     """The rule that replaces the random functions in one forward pass.
 
     An element's random number depends on its index and not on the tensor's shape. So padding a batch does not change
@@ -53,7 +53,21 @@ def keyed_noise(key: Tensor) -> Rule:
         draw = keys.uniform(key, counters(input.shape))
         return (torch.special.ndtri(draw) if normal else draw).to(dtype or input.dtype)
 
+    def bernoulli_(call: Call, input: Tensor, p: Tensor | float = 0.5, generator: Any = None) -> Tensor:
+        """Stochastic depth draws into an empty tensor, which all lanes share inside vmap. So there it gets a new one.
+
+        The shared one becomes NaN, so that a model which reads that instead fails its audit.
+        """
+        if generator is not None:
+            return call(Tensor.bernoulli_, input, p, generator=generator)
+        mask = (keys.uniform(key, counters(input.shape)) < p).to(input.dtype)
+        if not stacked:
+            return input.copy_(mask)
+        input.fill_(torch.nan)
+        return mask
+
     return {
+        Tensor.bernoulli_: bernoulli_,
         F.dropout: partial(dropout, 0),
         F.dropout1d: partial(dropout, 1),
         F.dropout2d: partial(dropout, 2),

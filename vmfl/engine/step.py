@@ -48,7 +48,7 @@ class Forward:
 
     def __call__(self, tensors: Tensors, x: Tensor, key: Tensor, *first: Rule, training: bool = True) -> Any:
         """The outputs for the batch `x`. A rule replaces some torch functions while the module runs."""
-        rules = [*first, batchable(self.stacked), keyed_noise(key), BF16 if self.bf16 else {}]
+        rules = [*first, batchable(self.stacked), keyed_noise(key, self.stacked), BF16 if self.bf16 else {}]
         rules += [make(self.stacked) for make in self.rules]
         module, slots, x = self.model.instance(training), self.model.slots(tensors), self.arrange_inputs(x)
         with Intercept(*rules):

@@ -123,6 +123,8 @@ class _Recorder(Intercept):
         result = super().__torch_function__(func, types, args, kwargs)
         if func in _SIZE_CALLS and not self.looks_at_sizes:
             self.looks_at_sizes = not _caller().startswith("torch.nn.")
+        if func is torch._assert:  # its message often names the batch's shape, which changes nothing
+            return result
         given = [*leaves((args, kwargs or {}))]
         given += [bound for one in given if isinstance(one, slice) for bound in (one.start, one.stop, one.step)]
         numbers = [one for one in given if isinstance(one, (int, float, str))]

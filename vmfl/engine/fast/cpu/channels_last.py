@@ -82,6 +82,24 @@ def channels_last(stacked: bool) -> Rule:
         y = conv2d(call, x, w, bias, _row(stride, 1), _row(padding, 0), _row(dilation, 1), groups)
         return as_new(y.squeeze(-2))
 
+    def conv_transpose2d(
+        call: Call,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        output_padding: Any = 0,
+        groups: int = 1,
+        dilation: Any = 1,
+    ) -> Tensor:
+        def layer(lanes: int, x: Tensor, w: Tensor, b: Tensor | None) -> Tensor:
+            return F.conv_transpose2d(x, w, b, stride, padding, output_padding, lanes * groups, dilation)
+
+        if input.dim() != 4:
+            return call(F.conv_transpose2d, input, weight, bias, stride, padding, output_padding, groups, dilation)
+        return folded(layer, input, weight, bias)
+
     def pool(function: Call, call: Call, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if input.dim() != 4:
             return call(function, input, *args, **kwargs)
@@ -137,6 +155,7 @@ def channels_last(stacked: bool) -> Rule:
         **{function: partial(pool, function) for function in pools},
         F.conv2d: conv2d,
         F.conv1d: conv1d,
+        F.conv_transpose2d: conv_transpose2d,
         F.max_pool1d: max_pool1d,
         F.batch_norm: batch_norm,
         F.group_norm: group_norm,

@@ -25,6 +25,8 @@ class AlikeLayouts(Observer):
             elementwise = torch.Tag.pointwise in function.tags and pair[0].shape == pair[1].shape
             if elementwise or schema.name.endswith("_backward"):  # which takes a gradient, then an activation
                 args = *_alike(args[0], args[1], either=elementwise), *args[2:]
+        if function is aten.elu_backward.default:  # whose activation comes last
+            args = _alike(args[0], args[-1], either=False)[0], *args[1:]
         if function is aten.native_batch_norm_backward.default and len(args[0]) == 1:
             # PyTorch's gradient for one channels-last sample can be wrong, and instance norm sees any batch as one.
             args = args[0].contiguous(), args[1].contiguous(), *args[2:]

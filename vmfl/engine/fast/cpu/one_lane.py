@@ -1,13 +1,15 @@
 """Train one lane at a time on each core, without vmap, for models that stacking would slow down.
 
 Without vmap, a model keeps PyTorch's own kernels. Its fused LSTM kernel is faster than an LSTM that is unrolled for
-many lanes, and a large convolution is faster alone than as one group of many. And where vmap has no rule for an
-operation, it would only loop over the lanes.
+many lanes, and a large convolution is faster alone than as one group of many. So is any convolution in three
+dimensions, which `channels_last` does not cover. And where vmap has no rule for an operation, it would only loop over
+the lanes.
 """
 
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 
 from vmfl.engine.acceleration import Acceleration
 from vmfl.engine.chunk import ChunkTrainer
@@ -27,7 +29,9 @@ class OneLane(Acceleration):
         # Lanes that keep less than a whole model share the rest, which they can only do side by side.
         sharing = trainer.weight_bytes < model.bytes_in_fp32
         large_convolutions = rows * convolution_work(properties) > _LARGE_CONVOLUTIONS and not sharing
-        better_alone = properties.vmap_loops or rows * _lstm_work(properties) > _LARGE_LSTM or large_convolutions
+        large_lstm = rows * _lstm_work(properties) > _LARGE_LSTM
+        volumes = any(call.function in (F.conv3d, F.conv_transpose3d) for call in properties.calls)
+        better_alone = properties.vmap_loops or large_convolutions or large_lstm or volumes
         self.used = better_alone and trainer.width in (None, 1)
         return replace(trainer, width=1) if self.used else trainer
 

@@ -4,6 +4,8 @@ A *patch* is the pixels that a kernel covers at one position. With the patches a
 that matrix times the weights. Every tensor here has the lanes first, and lies channels-last.
 """
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from einops import rearrange
@@ -32,14 +34,19 @@ def cropped(rows: Pair, columns: Pair, weight: Tensor) -> Tensor:
 
 
 def is_better_as_product(image: torch.Size, weight: torch.Size, stride: Pair, padding: Pair) -> bool:
-    """For one lane's shapes. It is if the patches do not overlap, or if there are many weights and few pixels.
+    """For one lane's shapes. There are three cases.
 
-    PyTorch's convolution first rearranges the weights, and with few pixels that takes longer than the multiplying.
+    - The patches do not overlap, so they take no more memory than the image.
+    - There are many weights and few pixels. PyTorch's convolution rearranges the weights, which then takes longer
+      than the multiplying.
+    - The kernel is as wide as the image, as over the word vectors of a sentence. Channels-last, PyTorch's gradient of
+      that is ten times slower.
     """
     out, channels, *kernel = weight
     height, width = map(output_size, image[2:], kernel, stride, padding)
     few_pixels = channels >= _MANY_CHANNELS and out >= _CHANNELS_A_PIXEL * height * width
-    return few_pixels or stride == tuple(kernel) != (1, 1)
+    whole_rows = kernel[1] == image[3] > width == 1
+    return stride == tuple(kernel) != (1, 1) or few_pixels or whole_rows
 
 
 def patch_product(stride: Pair, padding: Pair, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -51,8 +58,10 @@ def patch_product(stride: Pair, padding: Pair, x: Tensor, weight: Tensor, bias: 
     return rearrange(y, "lane (b h w) out -> lane b out h w", h=patches.shape[2], w=patches.shape[3])
 
 
-def _patches(x: Tensor, kernel: torch.Size, stride: Pair, padding: Pair) -> Tensor:
+def _patches(x: Tensor, kernel: Sequence[int], stride: Pair, padding: Pair) -> Tensor:
     """From [lanes, batch, height, width, channels] to [lanes, batch, rows, columns, *kernel, channels]."""
+    if kernel[1] == x.shape[3] and not padding[1]:  # a row can then be moved whole, like one pixel
+        x, kernel = x.flatten(3).unsqueeze(3), (kernel[0], 1)
     around = padding[1], padding[1], padding[0], padding[0]
     if stride[0] >= kernel[0] and stride[1] >= kernel[1]:
         return F.pad(x, (0, 0, *around)).unfold(2, kernel[0], stride[0]).unfold(3, kernel[1], stride[1]).movedim(4, -1)

@@ -161,7 +161,7 @@ class _Writer:
         if isinstance(value, (list, tuple)) and len(value) == len(twin):
             items = "".join(f"{self._text(*pair)}, " for pair in zip(value, twin, strict=True))
             return f"[{items}]" if isinstance(value, list) else f"({items})"
-        if value == twin:
+        if repr(value) == repr(twin):  # so that NaN equals NaN
             return _literal(value)
         if isinstance(value, int) and value:
             for powers in itertools.product(range(3), repeat=len(SIZES)):
