@@ -3,6 +3,7 @@
 import argparse
 import tempfile
 import time
+import timeit
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -10,10 +11,14 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
 import vmfl
+from vmfl.engine.batches import lay_out
+from vmfl.engine.lanes import Lanes
+from vmfl.engine.path import MOST_LANES
 from vmfl.engine.work import Observer
 from vmfl.experiment import loop
 from vmfl.simulation import training
@@ -98,6 +103,30 @@ def time_a_round(config: Mapping[str, Any], runs: int, rounds: int = 12) -> floa
     return float(torch.tensor(starts, dtype=torch.float64).diff().median())
 
 
+def time_the_batches(count: int, size: int = 50, batch_size: int = 10) -> float:
+    """The median seconds to shuffle and lay out one epoch for so many lanes, in a GPU's chunks."""
+    each, numbers = np.ones(count, np.int64), np.arange(count)
+    lanes = Lanes(
+        client=numbers,
+        group=0 * each,
+        sizes=size * each,
+        first=size * numbers,
+        samples=np.arange(size * count),
+        steps=-(-size // batch_size) * each,
+        key=numbers,
+        weight=each,
+        loss_power=0 * each,
+        hyper={},
+    )
+
+    def lay_out_all() -> None:
+        for first in range(0, count, MOST_LANES["cuda"]):
+            chunk = lanes.take(numbers[first : first + MOST_LANES["cuda"]])
+            lay_out(chunk, batch_size, pad=True, fewest_rows=1, few_shapes=True)
+
+    return float(np.median(timeit.repeat(lay_out_all, number=1, repeat=15)))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, nargs="+", default=[64, 512])
@@ -109,6 +138,7 @@ def main() -> None:
             config = LOGISTIC | {"policy": policy, "device": "cpu"}
             counts, seconds = count_a_round(config, runs), time_a_round(config, runs)
             print(f"| `{policy}` | {runs} | {counts.operations:,} | {counts.reads} | {1e3 * seconds / runs:.2f} ms |")
+    print(f"\nThe batches of 10,000 lanes of 50 samples: {1e3 * time_the_batches(10_000):.0f} ms")
 
 
 if __name__ == "__main__":
