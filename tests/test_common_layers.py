@@ -62,16 +62,17 @@ def skipping(self, x):
 
 
 def reading_the_tensor_it_drew_into(self, x):
-    mask = torch.ones(len(x), 1)
+    mask = x.new_ones(len(x), 1)
     mask.bernoulli_(0.5)
     return self.a(x) + self.b(x) * mask
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("body", "stacked"), [(skipping, True), (reading_the_tensor_it_drew_into, False)])
-def test_random_masks_are_those_of_the_plain_loop(body, stacked):
+def test_random_masks_are_those_of_the_plain_loop(body, stacked, device):
     module, x, y = zoo.case(lambda: Odd(body), zoo.VECTOR, 29)
     lanes = make_lanes([9, 14, 6], 4, lr=0.05)
-    trainer = make_trainer(module, x, y, lanes, 4)
-    found, expected = run(trainer, lanes), run(make_trainer(module, x, y, lanes, 4, plain=True), lanes)
+    trainer, loop = (make_trainer(module, x, y, lanes, 4, device=device, plain=plain) for plain in (False, True))
+    found, expected = run(trainer, lanes), run(loop, lanes)
     torch.testing.assert_close(found.sums.params, expected.sums.params, atol=1e-5, rtol=0)
     assert (found.fallback is None and trainer.path is not None) == stacked
