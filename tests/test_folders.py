@@ -192,3 +192,10 @@ def test_a_file_system_without_locks(train, monkeypatch, error):
     monkeypatch.setattr(folders.FileLock, "acquire", refusing)
     with pytest.raises(vmfl.VmflError, match=r"without locks.*another disk"):
         train()
+
+
+def test_a_task_whose_name_needs_quotes_is_logged_and_resumed(small, train):
+    name = '=a, "b"'
+    result = train({"rounds": 2}, small | {"tasks": {name: small["tasks"]["a"]}})
+    selections = vmfl.resume(result.folder, {"rounds": 3}, quiet=True).selections
+    assert selections["task"].tolist() == [name] * 12 and selections["samples"].gt(0).all()
