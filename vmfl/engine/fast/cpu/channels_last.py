@@ -56,8 +56,8 @@ def channels_last(stacked: bool) -> Rule:
     ) -> Tensor:
         if input.dim() != 4:
             return call(F.conv2d, input, weight, bias, stride, padding, dilation, groups)
-        if not isinstance(padding, str) and _pair(dilation) == (1, 1):
-            stride, padding = _pair(stride), _pair(padding)
+        if not isinstance(padding, str) and patches.pair(dilation) == (1, 1):
+            stride, padding = patches.pair(stride), patches.pair(padding)
             rows, columns = map(patches.unused_taps, input.shape[2:], weight.shape[2:], stride, padding)
             if any(rows + columns):
                 weight = all_lanes(stacked, partial(patches.cropped, rows, columns), weight)
@@ -170,13 +170,9 @@ def _joined_channels(*parts: Tensor) -> Tensor:
     return rearrange(joined, "b h w lane c -> lane b c h w")
 
 
-def _pair(value: Any) -> tuple[int, int]:
-    return (value, value) if isinstance(value, int) else (value[0], value[-1])
-
-
 def _row(value: Any, height: int) -> Any:
     """A setting of a one-dimensional layer, for images of one row."""
-    return value if isinstance(value, str) else (height, _pair(value)[0])
+    return value if isinstance(value, str) else (height, patches.pair(value)[0])
 
 
 def convolution_work(properties: ModelProperties) -> int:

@@ -5,6 +5,7 @@ that matrix times the weights. Every tensor here has the lanes first, and lies c
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,8 +17,13 @@ _MANY_CHANNELS = 64
 _CHANNELS_A_PIXEL = 16
 
 
-def output_size(size: int, kernel: int, stride: int, padding: int) -> int:
-    return (size + 2 * padding - kernel) // stride + 1
+def pair(setting: Any) -> Pair:
+    """A layer's setting, which may be one number for both axes."""
+    return (setting[0], setting[-1]) if isinstance(setting, Sequence) else (setting, setting)
+
+
+def output_size(size: int, kernel: int, stride: int, padding: int, dilation: int = 1) -> int:
+    return (size + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
 
 
 def unused_taps(size: int, kernel: int, stride: int, padding: int) -> Pair:

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+
+from vmfl.engine.fast.cpu.patches import output_size, pair
 
 Pair = int | Sequence[int]  # down and across, or one number for both
 
@@ -33,8 +34,8 @@ class Window:
     def over(cls, image: Sequence[int], kernel: Pair, stride: Pair, padding: Pair, dilation: Pair) -> "Window":
         """From the settings of a PyTorch layer. `image` is its channels, height and width."""
         channels, *sides = image
-        pairs = [_pair(setting) for setting in (kernel, stride, padding, dilation)]
-        outputs = map(_outputs_along, sides, *pairs)
+        pairs = [pair(setting) for setting in (kernel, stride, padding, dilation)]
+        outputs = map(output_size, sides, *pairs)
         return cls(*map(int, (*sides, channels, *outputs, *chain(*pairs))))
 
     @property
@@ -64,11 +65,3 @@ class Window:
             gap_down=self.stride_down,
             gap_across=self.stride_across,
         )
-
-
-def _pair(setting: Any) -> tuple[int, int]:
-    return (setting[0], setting[-1]) if isinstance(setting, Sequence) else (setting, setting)
-
-
-def _outputs_along(side: int, kernel: int, stride: int, padding: int, dilation: int) -> int:
-    return (side + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
