@@ -14,7 +14,8 @@ def timeline(speeds, *, epochs=1, steps=0, deadline=np.inf, devices=None, stragg
     )
     fleet = Fleet.of({"speed": np.array(speeds, float)}, Devices(**devices or {}))
     quorums = None if quorum is None else np.array([quorum])
-    return play(work, fleet, np.array([len(speeds)]), Stragglers(**stragglers or {}), [7], partial, quorums)[0]
+    found = play(work, fleet, np.array([len(speeds)]), Stragglers(**stragglers or {}), [7], partial, quorums)
+    return found._replace(elapsed=found.elapsed.item())
 
 
 def test_a_round_lasts_as_long_as_its_slowest_client():

@@ -11,6 +11,7 @@ from vmfl.experiment.stopping import EarlyStop
 from vmfl.output.code_hashes import code_hashes
 from vmfl.output.folder import RunFolder
 from vmfl.output.recorder import Recorder
+from vmfl.output.selections import selection_lines
 from vmfl.simulation.cache import Cache
 from vmfl.simulation.engines import Engines, running_engines
 from vmfl.simulation.round import advance
@@ -98,7 +99,9 @@ def _play(recorders: Sequence[Recorder], engines: Engines, watcher: Watcher, goe
             for recorder in active.values():
                 recorder.flush()
             next_flush = _next_time(now, FLUSH_SECONDS)
-        for played in advance([recorder.run for recorder in active.values()], engines, began):
+        outcomes, returned = advance([recorder.run for recorder in active.values()], engines, began)
+        selections = selection_lines(returned) if returned else []
+        for played in outcomes:
             key, recorder, row = id(played.run), active[id(played.run)], played.row
             try:
                 row = early_stops[key].after(played, engines)
@@ -107,7 +110,7 @@ def _play(recorders: Sequence[Recorder], engines: Engines, watcher: Watcher, goe
                 wanted = goes_on is None or goes_on(recorder.folder.path, row)
             except Exception as error:  # the round has been played, so it must still be logged
                 played.run.error, wanted = error, False
-            recorder.log(row, played.returned)
+            recorder.log(row, selections[played.place])
             watcher.update(recorder.folder.path, row)
             if not wanted:
                 active.pop(key).close()

@@ -1,9 +1,8 @@
 """Writes a run's folder as the run goes. A resume takes the run and its logs back to the last checkpoint."""
 
 import io
-import math
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -18,12 +17,10 @@ from vmfl.output.board import Board
 from vmfl.output.clients import clients_csv, indices_npz, personal_models
 from vmfl.output.folder import FORMAT, RunFolder, write_tensors, write_whole, write_yaml
 from vmfl.output.logs import Log
-from vmfl.output.text import cell, quoted
+from vmfl.output.selections import selections_log
 from vmfl.simulation.batchnorm import published_weights, statistics_used
-from vmfl.simulation.clock import Status
 from vmfl.simulation.perplexity import score_names
 from vmfl.simulation.population import partition_labels
-from vmfl.simulation.records import Returned
 from vmfl.simulation.scores import scored_on
 from vmfl.utils.errors import VmflError, brief
 
@@ -37,8 +34,6 @@ VERSIONS = {
     "torch": str(torch.__version__),
     "numpy": np.__version__,
 }
-_SELECTION_COLUMNS = ["round", "client", "task", "status", "samples", "loss", "duration"]
-_STATUSES = [status.name for status in Status]
 _SHOWN_CLIENTS = 100
 # What a run had, if its checkpoint is from before these settings existed.
 _UNLESS_SAVED = {"algorithm": "fedavg", "aggregator": "mean"} | dict.fromkeys(
@@ -55,16 +50,13 @@ class Recorder:
         self._hashes, self._file_hashes = run.hashes(), run.file_hashes()
         self._settings = {key: value for key, value in flattened(run.config.described()) if not may_change(key, value)}
         self._settings["privacy"] = run.config.privacy and "on"
-        task_cells = [cell(name) for name in self._tasks]
-        self._quoted_tasks = [quoted(one) for one in task_cells]
         saved = folder.checkpoint("cpu")
         saved = saved if saved and saved["state"]["round"] else None  # before that, anything may change
         columns = _metric_columns(run)
         if saved:  # a log keeps the columns that it began with
             columns = saved["columns"] or _first_columns(run)
         self._metrics = Log(folder.path / METRICS, columns)
-        texts = {"task": task_cells, "status": _STATUSES}
-        self._selections = Log(folder.path / SELECTIONS, _SELECTION_COLUMNS, texts)
+        self._selections = selections_log(folder.path / SELECTIONS, self._tasks)
         self._logs = {METRICS: self._metrics, SELECTIONS: self._selections}
         if saved:
             now = self._hashes | self._settings
@@ -108,9 +100,9 @@ class Recorder:
         }
         self.folder.update(status="running", error=None, round=run.state.round, **entries)
 
-    def log(self, row: dict[str, float], returned: Returned) -> None:
+    def log(self, row: dict[str, float], selection_lines: str) -> None:
         self._metrics.add(",".join([str(row.get(name, "")) for name in self._metrics.columns]) + "\n")
-        self._selections.add(_selection_lines(int(row["round"]), returned, self._quoted_tasks))
+        self._selections.add(selection_lines)
         self._board.add_round(row)
 
     def flush(self, durable: bool = False) -> None:
@@ -189,17 +181,6 @@ class Recorder:
         }
         for name, picture in shown.items():
             self._board.add_picture(name, picture, run.state.round)
-
-
-def _selection_lines(round: int, returned: Returned, tasks: Sequence[str]) -> str:
-    """A round's part of selections.csv. A client that did not complete has no loss."""
-    work, durations = returned.assignment.work, returned.assignment.timeline.duration
-    columns = work.clients, work.tasks, returned.status, returned.samples, returned.loss, durations
-    lines = []
-    for client, task, status, samples, loss, duration in zip(*map(np.ndarray.tolist, columns), strict=True):
-        loss_cell = "" if math.isnan(loss) else f"{loss:.7g}"
-        lines.append(f"{round},{client},{tasks[task]},{_STATUSES[status]},{samples},{loss_cell},{duration}\n")
-    return "".join(lines)
 
 
 def _write_adapter(folder: Path, module: Any) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from vmfl.config.devices import Devices, Stragglers
 from vmfl.utils import keys
-from vmfl.utils.ragged import counting, owners, slices
+from vmfl.utils.ragged import counting, owners
 
 
 class Status(IntEnum):
@@ -55,7 +55,7 @@ class Timeline(NamedTuple):
     steps: np.ndarray  # [cohort]: 0 unless it completes
     duration: np.ndarray  # [cohort]
     status: np.ndarray  # [cohort]
-    elapsed: float
+    elapsed: np.ndarray  # [runs]
 
 
 def processed(steps: np.ndarray, sizes: np.ndarray, batch_size: np.ndarray) -> np.ndarray:
@@ -83,7 +83,7 @@ def play(
     run_keys: Sequence[int],
     partial: bool = False,
     quorums: np.ndarray | None = None,
-) -> list[Timeline]:
+) -> Timeline:
     """A round of several runs. Each lasts until its last awaited client, or until the deadline that cuts one off.
 
     `work` and `fleet` have the runs' cohorts end to end, whose lengths are `counts`. `quorums` is [runs, tasks].
@@ -118,10 +118,7 @@ def play(
     status = np.where(dropped, Status.dropped, np.where(late, Status.late, Status.completed))
     steps, elapsed = units * unit * (status == Status.completed), np.zeros(len(counts))
     np.maximum.at(elapsed, run, ends)
-    return [
-        Timeline(steps[own], durations[own], status[own], length)
-        for own, length in zip(slices(counts), elapsed.tolist(), strict=True)
-    ]
+    return Timeline(steps, durations, status, elapsed)
 
 
 def _await_quorums(

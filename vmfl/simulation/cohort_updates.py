@@ -1,6 +1,6 @@
 """For the aggregators and faults that need all of a cohort's updates at once, as rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -12,17 +12,16 @@ from vmfl.data.feed import upload
 from vmfl.engine.model import Weights, unflatten
 from vmfl.policies import checks
 from vmfl.simulation.clock import Status
+from vmfl.simulation.inbox import Aggregate, Inbox
 from vmfl.simulation.method import Method
-from vmfl.simulation.records import Aggregate, Piece, Returned
-from vmfl.simulation.run import State
 from vmfl.utils.errors import VmflError
 
 
-def robust(returned: Returned, state: State, task: int, members: np.ndarray, rows: Weights) -> Aggregate | None:
+def robust(inbox: Inbox, members: np.ndarray, rows: Weights) -> Aggregate | None:
     """Up to `f` updates that were not finite count as very far away. Buffers get the median, whatever the rule."""
-    run, assignment, method = returned.run, returned.assignment, returned.run.methods[task]
+    run, state, task, method = inbox.run, inbox.state, inbox.task, inbox.method
     aggregator, updates = run.rules[task].aggregator, rows.params
-    lost = int(((assignment.work.tasks == task) & (returned.status == Status.diverged)).sum())
+    lost = int((inbox.selected & (inbox.status == Status.diverged)).sum())
     f = aggregator.assumed(len(members) + lost)
     far = min(lost, f, len(members) - 1) if aggregator.stands_far else 0
     f = min(f, aggregator.assumed(len(members) + far))
@@ -31,7 +30,7 @@ def robust(returned: Returned, state: State, task: int, members: np.ndarray, row
     if aggregator.clip:
         updates = cohort_rows.clipped(updates, aggregator.clip)
     if run.config.asynchrony:
-        discount = returned.weight[members] * run.config.asynchrony.arrivals
+        discount = inbox.weight[members] * run.config.asynchrony.arrivals
         updates = updates * upload(discount, run.device).to(updates.dtype)[:, None]
     if far:
         updates = torch.cat([updates, updates.new_full((far, updates.shape[1]), FAR)])
@@ -42,17 +41,17 @@ def robust(returned: Returned, state: State, task: int, members: np.ndarray, row
         raise VmflError(f"an aggregator must return (state, an update of shape {tuple(updates.shape[1:])})")
     buffers = state.buffers[task]
     if rows.buffers.numel():
-        sent = torch.atleast_2d(assignment.sent[task].buffers)[upload(assignment.group[members], run.device)]
+        sent = inbox.sent.buffers[upload(inbox.group[members], run.device)]
         buffers = cohort_rows.median(sent + widened(rows.buffers, method, method.model.buffers))
     update = widened(result[1].to(updates.dtype), method, method.model.params)
     return Aggregate(update, buffers, {"aggregators": checks.state(result[0], "aggregator")})
 
 
-def with_colluders(returned: Returned, task: int, members: np.ndarray, rows: Tensor) -> Tensor:
+def with_colluders(inbox: Inbox, members: np.ndarray, rows: Tensor) -> Tensor:
     """In place. Without two honest clients the deviation is 0, and without one the mean is too."""
-    run, fault = returned.run, returned.run.rules[task].faulty
+    run, fault = inbox.run, inbox.run.rules[inbox.task].faulty
     if fault and fault.changes == "cohort":
-        faulty = run.faulty[task][returned.assignment.work.clients[members]]
+        faulty = run.faulty[inbox.task][inbox.clients[members]]
         share = upload(~faulty / max(1, (~faulty).sum()), run.device).to(rows.dtype)
         mean, honest = share @ rows, int((~faulty).sum())
         blocks = cohort_rows.column_blocks(rows)
@@ -64,8 +63,9 @@ def with_colluders(returned: Returned, task: int, members: np.ndarray, rows: Ten
     return rows
 
 
-def gathered(pieces: Sequence[Piece], entry: str, counted: np.ndarray) -> tuple[np.ndarray, list[Tensor]]:
+def gathered(inbox: Inbox, entry: str) -> tuple[np.ndarray, list[Tensor]]:
     """The members that count, in the cohort's order whatever the chunks were, and their tensors of one entry."""
+    pieces, counted = inbox.pieces, inbox.counted
     members = np.sort(np.concatenate([piece.members for piece in pieces]))
     whole = [one.new_empty(len(members), *one.shape[1:]) for one in pieces[0].tensors[entry]]
     for piece in pieces:

@@ -16,7 +16,7 @@ import numpy as np
 from vmfl.data.feed import upload
 from vmfl.engine.model import Weights
 from vmfl.policies import checks, tools
-from vmfl.policies.protocol import Cohort, Plan
+from vmfl.policies.protocol import Cohort
 from vmfl.simulation import clock
 from vmfl.simulation.clock import Status, Timeline
 from vmfl.simulation.peers import Peers
@@ -85,7 +85,7 @@ def next_arrivals(run: Run, state: State, probes: Any) -> Assignment:
             {key: one for key, one in own.items() if (number, key) in in_use} for number, own in enumerate(models)
         ],
     }
-    return assignment._replace(selection=assignment.selection._replace(state=state.but(flight=flight)))
+    return assignment._replace(states=[state.but(flight=flight)])
 
 
 class _IdleClients:
@@ -121,7 +121,7 @@ class _IdleClients:
         self._take(cohort := checks.cohort(cohort, view))
         clients, tasks = (part.cpu().numpy() for part in cohort)
         work = run.work(clients, tasks)
-        ((steps, durations, status, _),) = clock.play(
+        steps, durations, status, _ = clock.play(
             work, run.fleet.take(clients), np.array([len(clients)]), run.config.stragglers, [run.key("clock")]
         )
         zeros = np.zeros_like(clients)
@@ -153,8 +153,20 @@ def _assignment(
         needed, group[own] = np.unique(version[own], return_inverse=True)
         sent[task] = Weights(*stacked([models[task][one] for one in needed.tolist()]))
     peers, cohort = Peers.alone(run, state), Cohort(*upload(np.array([clients, tasks]), run.device))
-    selection = Selection(run, state, probes, peers, cohort, np.ones(len(clients), bool))
-    timeline = Timeline(steps, np.array([job.duration for job in jobs]), status, now - state.sim_time)
-    work, staleness = run.work(clients, tasks), np.array(versions)[tasks] - version
-    weight = run.config.asynchrony.weights(staleness)
-    return Assignment(run, selection, Plan(), work, timeline, weight, group, None, sent, started, staleness)
+    staleness, arrived = np.array(versions)[tasks] - version, steps > 0
+    return Assignment(
+        selections=[Selection(peers, probes, cohort, np.ones((1, len(clients)), bool))],
+        runs=[run],
+        states=[state],
+        counts=np.array([len(clients)]),
+        scale=np.ones((1, len(run.tasks))),
+        terms=run.terms.take(tasks),
+        work=run.work(clients, tasks),
+        timeline=Timeline(steps, np.array([job.duration for job in jobs]), status, np.array([now - state.sim_time])),
+        weight=run.config.asynchrony.weights(staleness),
+        loss_power=np.zeros(len(clients)),
+        group=group,
+        started=started,
+        sent={run: sent},
+        staleness={run: float(staleness[arrived].mean())} if arrived.any() else {},
+    )

@@ -81,7 +81,8 @@ def _tuned(run: Run, state: State, task: int, clients: np.ndarray, engines: Engi
     if not len(at_work):
         return tuned
     key, rounds = keys.derive(run.config.seed, "tuning", state.round), np.full(len(at_work), state.round)
-    trainees = Trainees([run], [key], np.array([len(at_work)]), clients[at_work], rounds)
+    terms = run.terms.take(np.full(len(at_work), task))
+    trainees = Trainees([run], [key], np.array([len(at_work)]), clients[at_work], rounds, terms)
     lanes = in_phase(lanes_of(trainees, task), [run], trainees.counts, task, phase)
     around = ClientRound(method, phase, task, [run], np.zeros(1, int), stacked_states([state], task))
     starts = Weights(*(part[None] for part in state.weights(task)))

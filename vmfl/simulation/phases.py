@@ -11,6 +11,7 @@ from vmfl.data.feed import upload
 from vmfl.engine.lanes import Lanes
 from vmfl.simulation import clock
 from vmfl.simulation.run import Run, State
+from vmfl.simulation.terms import Terms
 from vmfl.utils import keys
 from vmfl.utils.nested import stacked
 from vmfl.utils.ragged import owners, ranges, slices, starts
@@ -26,27 +27,26 @@ class Trainees(NamedTuple):
     counts: np.ndarray  # of each run's clients
     clients: np.ndarray  # run after run
     rounds: np.ndarray  # for each client: the round whose learning rate it has
+    terms: Terms  # for each client
 
 
 def lanes_of(trainees: Trainees, task: int) -> Lanes:
     """A lane for each client, with its run's whole local work. The lanes go run after run, a group for each."""
-    runs, run_keys, counts, clients, _ = trainees
-    name, run_of, settings = runs[0].tasks[task].name, owners(counts), [run.rules[task].local for run in runs]
+    runs, run_keys, counts, clients, _, terms = trainees
+    name, run_of = runs[0].tasks[task].name, owners(counts)
     sizes, samples = _samples(trainees, task)
-    work = np.array([(one.batch_size, one.epochs, one.steps or 0) for one in settings])[run_of].T
-    hyper = np.array([(one.momentum, one.weight_decay, one.prox_mu, one.clip or np.inf, ADAM_EPS) for one in settings])
+    hyper = {name: getattr(terms, name) for name in ("momentum", "weight_decay", "prox_mu", "clip")}
     return Lanes(
         client=clients,
         group=run_of,
         sizes=sizes,
         first=starts(sizes),
         samples=samples,
-        steps=clock.full_steps(sizes, *work),
+        steps=clock.full_steps(sizes, terms.batch_size, terms.epochs, terms.steps),
         key=keys.bits(np.array([keys.derive(key, name) for key in run_keys])[run_of], clients),
         weight=np.ones(len(clients)),
         loss_power=np.zeros(len(clients)),
-        hyper=dict(zip(("momentum", "weight_decay", "prox_mu", "clip", "eps"), hyper[run_of].T, strict=True))
-        | {"lr": _rates(trainees, task)},
+        hyper=hyper | {"eps": np.full(len(clients), ADAM_EPS), "lr": _rates(trainees, task)},
         flipped=_flipped(trainees, task),
         number=np.arange(len(clients)),
     )

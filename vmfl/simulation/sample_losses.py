@@ -40,12 +40,14 @@ def copied(samples: Samples | None) -> Samples | None:
     return samples and samples._replace(losses=samples.losses.clone())
 
 
-def remember(returned: Returned) -> None:
-    """In place, since the run's table has every sample of every client."""
-    run, work = returned.run, returned.assignment.work
-    if returned.sample_losses is not None:
-        for task, in_table, in_cohort in _places(run, work.clients, work.tasks):
-            losses = returned.sample_losses.losses[upload(in_cohort, run.device)]
+def remember(returned: Returned, place: int) -> None:
+    """For the run at this place. Its table is changed in place, since it has every sample of every client."""
+    assignment = returned.assignment
+    run, work = assignment.runs[place], assignment.work
+    if run in returned.sample_losses:
+        own = assignment.members_of(place)
+        for task, in_table, in_cohort in _places(run, work.clients[own], work.tasks[own]):
+            losses = returned.sample_losses[run].losses[upload(in_cohort, run.device)]
             run.state.sample_losses[task][upload(in_table, run.device)] = losses.float()
 
 

@@ -1,22 +1,20 @@
-"""The policy's part in a round: who trains which task, how far each gets, and what the policy learns from that."""
+"""The start of a round: who trains which task, and how far each gets."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
 
-from vmfl.data.feed import upload
 from vmfl.engine.model import Weights
-from vmfl.policies import checks, tools
-from vmfl.policies.protocol import Cohort, Feedback, Plan, Policy, Samples, View
+from vmfl.policies import checks
+from vmfl.policies.protocol import Cohort, Plan, Policy, Samples, View
 from vmfl.simulation import clock, sample_losses
-from vmfl.simulation.clock import Status, Work
+from vmfl.simulation.clock import Work
 from vmfl.simulation.engines import Engines
 from vmfl.simulation.evaluation import probe
 from vmfl.simulation.flight import next_arrivals
 from vmfl.simulation.peers import Peers
-from vmfl.simulation.records import Assignment, Played, Probed, Selection, end_to_end, given
+from vmfl.simulation.records import Assignment, Probed, Selection, given
 from vmfl.simulation.run import Run
 from vmfl.simulation.terms import Terms
 from vmfl.utils.keys import Key
@@ -39,16 +37,16 @@ class Chosen(NamedTuple):
     plan: Any  # a `Plan` with NumPy arrays. Those with a value for each task are [runs, tasks]
 
 
-def assign(together: Sequence[Probed], engines: Engines) -> list[Assignment]:
+def assign(together: Sequence[Probed], engines: Engines) -> Assignment:
     """Select the cohorts of some peers, let their policy plan the local work, and run the simulated clock."""
-    runs = [one.run for one in together]
-    if runs[0].config.asynchrony:
-        return [next_arrivals(*together[0])]
-    peers, losses = Peers.of(runs, [one.state for one in together], engines.constants), None
-    if runs[0].policy.declares("takes_stacks"):
+    runs, states, first = [one.run for one in together], [one.state for one in together], together[0]
+    if first.run.config.asynchrony:
+        return next_arrivals(*first)
+    peers, losses = Peers.of(runs, states, engines.constants), None
+    if first.run.policy.declares("takes_stacks"):
         cohort, chosen = _in_seats(peers)
     else:
-        cohort, chosen, losses = _checked(peers, together[0], engines)
+        cohort, chosen, losses = _checked(peers, first, engines)
 
     (seats, clients, tasks, plan), known = chosen, engines.constants.clients(runs)
     counts = seats.sum(1)
@@ -56,26 +54,26 @@ def assign(together: Sequence[Probed], engines: Engines) -> list[Assignment]:
     terms, fleet = known.terms.take((run, tasks)), known.fleet.take((run, clients))
     work = _as_planned(terms, clients, tasks, known.sizes[run, clients, tasks], plan)
     keys = [one.key("clock") for one in runs]
-    timelines = clock.play(work, fleet, counts, runs[0].config.stragglers, keys, plan.partial, plan.quorum)
-
-    completing = np.concatenate([one.steps for one in timelines]) > 0
-    trained = np.zeros((len(runs), len(runs[0].tasks)), bool)
-    trained[run[completing], tasks[completing]] = runs[0].training
-    weight, group = terms.weights(work.sizes, plan.weight), given(plan.group, 0 * tasks)
-    started = np.full_like(tasks, together[0].state.round + 1)
-    has_groups = plan.group is not None or runs[0].policy.overrides(Policy, "send")
-    planned = [name for name, value in plan._asdict().items() if isinstance(value, np.ndarray)]
-
-    assignments = []
-    for number, (one, own, wanted) in enumerate(zip(together, slices(counts), trained.tolist(), strict=True)):
-        selection, own_plan = Selection(*one, peers, cohort, seats[number]), _plan_of(plan, planned, number, own)
-        own_work, timeline = Work(*[column[own] for column in work]), timelines[number]
-        sent = {task: one.state.weights(task) for task, is_trained in enumerate(wanted) if is_trained}
-        assignment = Assignment(
-            one.run, selection, own_plan, own_work, timeline, weight[own], group[own], losses, sent, started[own]
-        )
-        assignments.append(_with_group_models(assignment) if has_groups else assignment)
-    return assignments
+    assignment = Assignment(
+        selections=[Selection(peers, first.probes, cohort, seats)],
+        runs=runs,
+        states=states,
+        counts=counts,
+        scale=given(plan.scale, np.ones((len(runs), len(first.run.tasks)))),
+        terms=terms,
+        work=work,
+        timeline=clock.play(work, fleet, counts, first.run.config.stragglers, keys, plan.partial, plan.quorum),
+        weight=terms.weights(work.sizes, plan.weight),
+        loss_power=given(plan.loss_power, np.zeros(len(tasks))),
+        group=given(plan.group, np.zeros_like(tasks)),
+        started=np.full_like(tasks, first.state.round + 1),
+        keep={} if plan.keep is None else {first.run: plan.keep},  # only a run without peers can have these two
+        sample_losses={} if losses is None else {first.run: losses},
+    )
+    if first.run.training and (plan.group is not None or first.run.policy.overrides(Policy, "send")):
+        each = zip(together, slices(counts), strict=True)
+        assignment = assignment._replace(sent={one.run: _group_models(one, assignment, own) for one, own in each})
+    return assignment
 
 
 def _in_seats(peers: Peers) -> tuple[Cohort, Chosen]:
@@ -121,62 +119,12 @@ def _as_planned(terms: Terms, clients: np.ndarray, tasks: np.ndarray, sizes: np.
     return work._replace(cost=work.cost * given(plan.cost, 1), deadline=deadline)
 
 
-def _plan_of(plan: Any, names: Sequence[str], run: int, own: slice) -> Any:
-    """One run's part of these entries of its peers' plan. Only a run without peers can have `keep`."""
-    parts = {name: getattr(plan, name)[run if name in checks.BY_TASK else own] for name in names if name != "keep"}
-    return plan._replace(**parts) if parts else plan
-
-
-def _with_group_models(assignment: Assignment) -> Assignment:
-    """Let the policy make the models that its groups start from."""
-    run, completing, sent = assignment.run, assignment.timeline.steps > 0, {}
-    for task, weights in assignment.sent.items():
-        params = run.policy.send(weights.params, run.tasks[task].model.params)
-        checks.groups(assignment.group[completing & (assignment.work.tasks == task)], params)
-        sent[task] = Weights(params, weights.buffers.expand(len(params), -1))
-    return assignment._replace(sent=sent)
-
-
-def observe(together: Sequence[Played]) -> list[Played]:
-    """Tell the policy how the round went for some peers, and count the round."""
-    first = together[0].returned.assignment.selection
-    peers, cohort, policy = first.peers, first.cohort, first.run.policy
-    row_of = {run: row for row, run in enumerate(peers.runs)}
-    returned, rows = [one.returned for one in together], [row_of[one.run] for one in together]
-    fields = "status", "samples", "loss", "square_loss", "assignment.timeline.duration", "assignment.work.deadline"
-    status, samples, *others = end_to_end(returned, *fields)
-    runs, seats = np.nonzero([one.assignment.selection.seats for one in returned])
-    table = np.full((len(peers.runs), 6, len(first.seats)), np.nan)
-    completed = (status == Status.completed) & (samples > 0)
-    table[np.array(rows)[runs], :, seats] = np.column_stack([completed, samples, *others])
-    losses = sample_losses.copied(together[0].returned.sample_losses)
-
-    def after(state: Any, view: View, key: Key, cohort: Cohort, figures: Tensor) -> tuple[Any, Tensor, Tensor]:
-        completed, samples, loss, square_loss, duration, deadline = figures.unbind()
-        feedback = Feedback(cohort, completed == 1, samples, loss, square_loss, duration, deadline, losses)
-        with checks.unchanged(view):
-            state = checks.state(policy.observe(state, view, feedback), "policy")
-        counts = tools.put(view.counts, cohort, cohort.of(view.counts) + 1)
-        return state, counts, tools.put(view.losses, cohort, loss, ~loss.isnan())
-
-    results = peers.each(peers.call(after, cohort, upload(table if peers.runs[1:] else table[0], first.run.device)))
-    return [_counted(one, *results[row]) for one, row in zip(together, rows, strict=True)]
-
-
-def _counted(played: Played, policy: Any, counts: Tensor, losses: Tensor) -> Played:
-    run, returned, state = played.run, played.returned, played.state
-    (down, up), diverged = state.bytes or (0, 0), state.diverged_updates
-    for tally, method in zip(returned.tallies, run.methods, strict=True):
-        diverged += int(tally.diverged)
-        if state.bytes:
-            down, up = down + int(tally.slots) * method.bytes_down, up + int(tally.uploads) * method.bytes_up
-    state = state.but(
-        policy=policy,
-        counts=counts,
-        losses=losses,
-        round=state.round + 1,
-        sim_time=run.availability().start + returned.assignment.timeline.elapsed,
-        bytes=state.bytes and (down, up),
-        diverged_updates=diverged,
-    )
-    return Played(run, returned, state, played.diverged, played.row)
+def _group_models(one: Probed, assignment: Assignment, own: slice) -> dict[int, Weights]:
+    """For each task that is trained, let one run's policy make the models that its groups start from."""
+    completing, sent = assignment.timeline.steps[own] > 0, {}
+    tasks, groups = assignment.work.tasks[own][completing], assignment.group[own][completing]
+    for task in np.unique(tasks).tolist():
+        params = one.run.policy.send(one.state.params[task], one.run.tasks[task].model.params)
+        checks.groups(groups[tasks == task], params)
+        sent[task] = Weights(params, one.state.buffers[task].expand(len(params), -1))
+    return sent

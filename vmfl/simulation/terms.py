@@ -27,6 +27,10 @@ class Terms(NamedTuple):
     extra_stretches: np.ndarray  # how many of those phases are as long as the local work
     weight_unit: np.ndarray  # an update counts once for every so many samples, or part of so many
     equal_weights: np.ndarray  # bool: every update counts once, whatever the policy plans
+    momentum: np.ndarray
+    weight_decay: np.ndarray
+    prox_mu: np.ndarray
+    clip: np.ndarray  # the longest gradient
 
     @classmethod
     def of(cls, config: Config, methods: Sequence[Method], costs: np.ndarray, counts_bytes: bool) -> "Terms":
@@ -47,6 +51,10 @@ class Terms(NamedTuple):
                 "extra_stretches": epochs.count(None) - 1,
                 "weight_unit": units[config.tasks[name].weighting],
                 "equal_weights": bool(equal or config.privacy),
+                "momentum": float(local.momentum),
+                "weight_decay": float(local.weight_decay),
+                "prox_mu": float(local.prox_mu),
+                "clip": float(local.clip or np.inf),
             }
             rows.append(row)
         return cls(**{name: np.array([row[name] for row in rows]) for name in cls._fields})

@@ -1,8 +1,6 @@
-"""The training stage of a round: turn the cohorts into lanes, have the engine train them, and give each run its
-results.
-"""
+"""The training stage of a round: turn the cohorts into lanes, have the engine train them, and collect the results."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -22,15 +20,14 @@ from vmfl.simulation.engines import Engines, note_audit
 from vmfl.simulation.evaluation import client_means, losses_on
 from vmfl.simulation.phases import in_phase, joined, stacked_states
 from vmfl.simulation.records import Assignment, Piece, Returned, Sums
+from vmfl.simulation.run import Run
 from vmfl.utils.nested import on_host, stacked, tensors_in, unstacked
 from vmfl.utils.ragged import owners, slices, starts
 
 
-def train_lanes(assignments: Sequence[Assignment], engines: Engines) -> list[Returned]:
+def train_lanes(assignment: Assignment, engines: Engines) -> Returned:
     """For each task, the lanes of all runs train as one stack. The tasks go through their phases side by side."""
-    if not assignments:
-        return []
-    cohorts = Cohorts(assignments)
+    cohorts = Cohorts(assignment)
     teams = [team for task in range(len(engines.trainers)) if (team := cohorts.team(task)).runs]
     stacks = [_TaskStack(cohorts, team, engines) for team in teams]
     for phase in range(max((stack.method.last + 1 for stack in stacks), default=0)):
@@ -38,8 +35,8 @@ def train_lanes(assignments: Sequence[Assignment], engines: Engines) -> list[Ret
         requests = [(engines.trainers[stack.task][phase], stack.request(phase)) for stack in at_work]
         for stack, (trainer, _), trained in zip(at_work, requests, train(requests, engines.workers), strict=True):
             stack.add(phase, trained)
-            for assignment in assignments if trained.audit_error is not None or trained.fallback else ():
-                note_audit(assignment.run, trainer.name, trained)
+            for run in assignment.runs if trained.audit_error is not None or trained.fallback else ():
+                note_audit(run, trainer.name, trained)
     tables = on_host([stack.table() for stack in stacks])  # the one place where training waits for the device
     return cohorts.returned(teams, [stack.results(table) for stack, table in zip(stacks, tables, strict=True)])
 
@@ -48,14 +45,9 @@ class _TaskStack:
     """One task's lanes from all runs, on their way through the phases of a round."""
 
     def __init__(self, cohorts: Cohorts, team: Team, engines: Engines) -> None:
-        self.team, self.task, self.runs = team, team.task, [one.run for one in team.assignments]
+        self.team, self.task, self.runs, self._assignment = team, team.task, team.runs, cohorts.assignment
         self.method, task = self.runs[0].methods[team.task], team.task
-        sent = [one.sent[task] for one in team.assignments]
-        if all(one.params.dim() == 1 for one in sent):
-            self._groups, self._starts = np.ones(len(sent), np.int64), stacked(sent)
-        else:
-            self._groups = np.array([one.params.shape[:-1].numel() for one in sent])
-            self._starts = Weights(*(torch.cat(torch.atleast_2d([*same])) for same in zip(*sent, strict=True)))
+        self._groups, self._starts = _groups(cohorts.assignment, team)
         self._first = starts(team.counts)  # each run's first lane
         self._lanes, self._losses = cohorts.lanes(team, self._groups), None
         self._samples = np.add.reduceat(self._lanes.sizes, self._first).tolist()  # of each run
@@ -84,7 +76,7 @@ class _TaskStack:
             around = ClientRound(
                 method, phase, task, runs, run_of_group, server, self._losses, dict(self._carried), self._store_rows
             )
-        probes = {probe for one in self.team.assignments for probe in one.selection.probes if phase == method.last}
+        probes = {probe for one in self._assignment.selections for probe in one.probes if phase == method.last}
         return Request(
             starts=self._starts,
             modules=[runs[run].modules[task] for run in run_of_group.tolist()],
@@ -112,9 +104,11 @@ class _TaskStack:
     def results(self, table: np.ndarray) -> TeamResults:
         trained, lanes = self._trained, LaneResults(*table)
         self._stage(counted := np.asarray((lanes.finite > 0) & (lanes.samples > 0)))
-        sums = [Sums(trained.sums, self._starts, groups) for groups in slices(self._groups)]
+        groups = np.zeros(1 + len(self._assignment.runs), np.int64)
+        groups[1:][self.team.places] = self._groups
+        sums = Sums(trained.sums, self._starts, groups.cumsum(), self._pieces(counted), self._messages())
         losses = () if trained.sample_losses is None else trained.sample_losses.split(self._samples)
-        return TeamResults(lanes, sums, self._pieces(counted), self._messages(), losses)
+        return TeamResults(lanes, sums, losses)
 
     def _finite_so_far(self) -> Tensor:
         return torch.stack([one.finite for one in self._earlier]).amin(0)
@@ -126,9 +120,9 @@ class _TaskStack:
                 own = lanes.start + np.flatnonzero(counted[lanes])
                 run.stores[self.task].stage(self._lanes.client[own], self._store_rows[own])
 
-    def _pieces(self, counted: np.ndarray) -> list[list[Piece]]:
+    def _pieces(self, counted: np.ndarray) -> dict[Run, list[Piece]]:
         """For each run, what is kept of each of its lanes that count."""
-        pieces: list[list[Piece]] = [[] for _ in self.runs]
+        pieces: dict[Run, list[Piece]] = {}
         for index, kept in self._trained.kept if self.method.keeps_rows else ():
             part_of_lane = np.searchsorted(self._first, index, "right") - 1
             for number in np.unique(part_of_lane[counted[index]]):
@@ -138,17 +132,33 @@ class _TaskStack:
                     for name, one in kept.items()
                     if name != "sums"
                 }
-                pieces[number].append(Piece(self.team.seats[index[rows]], own))
+                pieces.setdefault(self.runs[number], []).append(Piece(self.team.seats[index[rows]], own))
         return pieces
 
-    def _messages(self) -> list[list[Tensor]]:
+    def _messages(self) -> dict[Run, list[Tensor]]:
         """For each run, the sums over all chunks."""
         sums = [kept["sums"] for _, kept in self._trained.kept if "sums" in kept]
-        totals = [one.new_zeros(len(self.runs), *one.shape[1:]) for one in (sums[0][1] if sums else ())]
+        if not sums:
+            return {}
+        totals = [one.new_zeros(len(self.runs), *one.shape[1:]) for one in sums[0][1]]
         for runs, tensors in sums:
             for total, tensor in zip(totals, tensors, strict=True):
                 total.index_add_(0, upload(runs, total.device), tensor)
-        return unstacked(totals, len(self.runs))
+        return dict(zip(self.runs, unstacked(totals, len(self.runs)), strict=True))
+
+
+def _groups(assignment: Assignment, team: Team) -> tuple[np.ndarray, Weights]:
+    """How many groups each of the team's runs has, and the weights [groups, ...] that they start from."""
+    states, task = [assignment.states[place] for place in team.places], team.task
+    if not assignment.sent:
+        params, buffers = [state.params[task] for state in states], [state.buffers[task] for state in states]
+        return np.ones(len(states), np.int64), Weights(stacked(params), stacked(buffers))
+    sent = [
+        assignment.sent[run][task] if run in assignment.sent else state.weights(task)
+        for run, state in zip(team.runs, states, strict=True)
+    ]
+    counts = np.array([one.params.shape[:-1].numel() for one in sent])
+    return counts, Weights(*(torch.cat(torch.atleast_2d([*same])) for same in zip(*sent, strict=True)))
 
 
 def _rows(tensors: Any, rows: np.ndarray) -> list[Tensor]:
