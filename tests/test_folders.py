@@ -195,7 +195,7 @@ def test_a_file_system_without_locks(train, monkeypatch, error):
 
 
 def test_a_task_whose_name_needs_quotes_is_logged_and_resumed(small, train):
-    name = '=a, "b"'
+    name = '=a, "b" 5%d'
     result = train({"rounds": 2}, small | {"tasks": {name: small["tasks"]["a"]}})
     selections = vmfl.resume(result.folder, {"rounds": 3}, quiet=True).selections
     assert selections["task"].tolist() == [name] * 12 and selections["samples"].gt(0).all()
