@@ -16,7 +16,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import vmfl
-from vmfl.engine.batches import lay_out
+from vmfl.engine.batches import Schedule, lay_out, schedule
 from vmfl.engine.lanes import Lanes
 from vmfl.engine.path import MOST_LANES
 from vmfl.engine.work import Observer
@@ -103,8 +103,11 @@ def time_a_round(config: Mapping[str, Any], runs: int, rounds: int = 12) -> floa
     return float(torch.tensor(starts, dtype=torch.float64).diff().median())
 
 
-def time_the_batches(count: int, size: int = 50, batch_size: int = 10) -> float:
-    """The median seconds to shuffle and lay out one epoch for so many lanes, in a GPU's chunks."""
+def time_the_batches(count: int, size: int = 50, batch_size: int = 10) -> tuple[float, float]:
+    """The median seconds for one epoch of so many lanes, in a GPU's chunks: to schedule it, and to lay it out.
+
+    The schedule is always made on the host. Beside a GPU, shuffling and laying out so many samples is not.
+    """
     each, numbers = np.ones(count, np.int64), np.arange(count)
     lanes = Lanes(
         client=numbers,
@@ -119,12 +122,17 @@ def time_the_batches(count: int, size: int = 50, batch_size: int = 10) -> float:
         hyper={},
     )
 
-    def lay_out_all() -> None:
-        for first in range(0, count, MOST_LANES["cuda"]):
-            chunk = lanes.take(numbers[first : first + MOST_LANES["cuda"]])
-            lay_out(chunk, batch_size, pad=True, fewest_rows=1, few_shapes=True)
+    def schedule_all() -> list[tuple[Lanes, Schedule]]:
+        chunks = map(lanes.take, np.split(numbers, range(MOST_LANES["cuda"], count, MOST_LANES["cuda"])))
+        return [(chunk, schedule(chunk, batch_size, pad=True, fewest_rows=1, few_shapes=True)) for chunk in chunks]
 
-    return float(np.median(timeit.repeat(lay_out_all, number=1, repeat=15)))
+    def lay_out_all() -> None:
+        for chunk, batches in scheduled:
+            lay_out(chunk, batches, augmented=False)
+
+    scheduled = schedule_all()
+    first, second = (float(np.median(timeit.repeat(work, number=1, repeat=15))) for work in (schedule_all, lay_out_all))
+    return first, second
 
 
 def main() -> None:
@@ -138,7 +146,8 @@ def main() -> None:
             config = LOGISTIC | {"policy": policy, "device": "cpu"}
             counts, seconds = count_a_round(config, runs), time_a_round(config, runs)
             print(f"| `{policy}` | {runs} | {counts.operations:,} | {counts.reads} | {1e3 * seconds / runs:.2f} ms |")
-    print(f"\nThe batches of 10,000 lanes of 50 samples: {1e3 * time_the_batches(10_000):.0f} ms")
+    scheduling, laying_out = (f"{1e3 * seconds:.1f} ms" for seconds in time_the_batches(10_000))
+    print(f"\n10,000 lanes of 50 samples: {scheduling} to schedule, and {laying_out} to shuffle and lay out in NumPy")
 
 
 if __name__ == "__main__":

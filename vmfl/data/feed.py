@@ -15,8 +15,10 @@ from vmfl.data.mapped import is_mapped
 _SENT_AT_ONCE = 2**16  # bytes that CUDA copies from ordinary memory without waiting, which is quicker than pinning them
 
 
-def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """Copy to the device without waiting for the work queued on it."""
+def upload(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """Copy to the device without waiting for the work queued on it. A tensor must be there already."""
+    if isinstance(array, Tensor):
+        return array
     tensor = torch.from_numpy(array if array.flags.carray else array.copy())
     if device.type == "cuda" and array.nbytes > _SENT_AT_ONCE:
         tensor = tensor.pin_memory()

@@ -100,8 +100,9 @@ class Audit:
                 updates = trained.updates
                 finite = updates.clear_non_finite().cpu()
                 changes = [updates.dense(lane, device) for lane in range(len(chunk))]
-            losses = torch.where(finite[trained.lane], trained.losses.cpu(), torch.nan)
-            results += [change | {LOSSES: losses[trained.lane == lane]} for lane, change in enumerate(changes)]
+            owner = torch.as_tensor(trained.lane).cpu()
+            losses = torch.where(finite[owner], trained.losses.cpu(), torch.nan)
+            results += [change | {LOSSES: losses[owner == lane]} for lane, change in enumerate(changes)]
         return results
 
     def _train_plain(self) -> list[Tensors]:

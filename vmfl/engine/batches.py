@@ -1,4 +1,4 @@
-"""Which samples each lane of a chunk trains on at each step. It is all laid out on the host before the first step."""
+"""Which samples each lane of a chunk trains on at each step. It is all laid out before the first step."""
 
 from collections.abc import Callable, Iterator, Mapping
 from itertools import pairwise
@@ -8,9 +8,10 @@ import numpy as np
 from torch import Tensor
 
 from vmfl.data.feed import Feed, upload
+from vmfl.engine.indexing import IN_NUMPY, Array, Indexing
 from vmfl.engine.lanes import Lanes, shuffles, step_keys
 from vmfl.engine.step import Batch
-from vmfl.utils.ragged import counting, ranges, starts
+from vmfl.utils.ragged import counting, starts
 
 _BLOCK_BYTES = {"cpu": 2**21, "cuda": 2**27}  # of samples that are decoded at once
 
@@ -24,17 +25,33 @@ class Call(NamedTuple):
     rows: int  # samples for each lane, padding included
 
 
+class Schedule(NamedTuple):
+    """Which lanes take which steps together. A lane's part of a call is its *batch*."""
+
+    calls: np.ndarray  # [calls, 4]: the fields of `Call`
+    epochs: np.ndarray  # [lanes]: that each begins
+    # The rest have an entry for each batch.
+    lane: np.ndarray
+    key: np.ndarray  # see `step_keys`
+    rows: np.ndarray
+    real: np.ndarray  # how many of those are not padding
+    begin: np.ndarray  # where they are in the lanes' shuffled epochs, end to end
+
+
 class BatchLayout(NamedTuple):
     calls: np.ndarray  # [calls, 4]: the fields of `Call`
     step_keys: np.ndarray  # a key for each lane of each call
+    trained: np.ndarray  # [lanes]: the samples that each trains on, each epoch counted
+    real: Array  # which of the entries below are not padding
     # The rest have an entry for each row of each lane of each call.
-    lane: np.ndarray
-    item: np.ndarray  # which of that lane's samples
-    share: np.ndarray  # the sample's weight in its batch's mean loss; 0 for padding
-    sample_keys: np.ndarray
+    lane: Array
+    item: Array  # which of that lane's samples
+    data_row: Array  # where that is in the data set
+    share: Array  # in float32: the sample's weight in its batch's mean loss; 0 for padding
+    sample_keys: Array | None  # if the samples are augmented
 
 
-def lay_out(lanes: Lanes, batch_size: int, *, pad: bool, fewest_rows: int, few_shapes: bool = False) -> BatchLayout:
+def schedule(lanes: Lanes, batch_size: int, *, pad: bool, fewest_rows: int, few_shapes: bool = False) -> Schedule:
     """`lanes` come sorted by falling steps, so those still at work are always the first ones.
 
     With `pad`, each step is one call, in which shorter batches repeat a sample at no weight. Without, neighbours with
@@ -43,15 +60,14 @@ def lay_out(lanes: Lanes, batch_size: int, *, pad: bool, fewest_rows: int, few_s
     """
     per_epoch = -(-lanes.sizes // batch_size)
     epochs = -(-lanes.steps // per_epoch)
-    order, sample_keys = shuffles(lanes, epochs)
 
-    # An entry for each lane of each step: how many real samples it has there, and where they begin in `order`.
+    # An entry for each lane of each step.
     at_work = lanes.at_work(np.arange(lanes.steps[0]))
     step, lane = counting(np.minimum(round_up(at_work, 2), len(lanes)) if pad and few_shapes else at_work)
-    finished = step >= lanes.steps[lane]
-    epoch, batch = np.divmod(np.where(finished, 0, step), per_epoch[lane])
-    real = np.where(finished, 0, np.minimum(batch_size, lanes.sizes[lane] - batch * batch_size))
-    begin = starts(epochs * lanes.sizes)[lane] + epoch * lanes.sizes[lane] + batch * batch_size
+    working, size = step < lanes.steps[lane], lanes.sizes[lane]
+    epoch, batch = np.divmod(step * working, per_epoch[lane])
+    real = np.minimum(batch_size, size - batch * batch_size) * working
+    begin = starts(epochs * lanes.sizes)[lane] + epoch * size + batch * batch_size
     if not pad:
         step, lane, real, begin = (array[real >= fewest_rows] for array in (step, lane, real, begin))
 
@@ -62,20 +78,29 @@ def lay_out(lanes: Lanes, batch_size: int, *, pad: bool, fewest_rows: int, few_s
     rows = np.maximum.reduceat(real, heads) if len(heads) else heads
     if pad:
         rows = np.maximum(np.full_like(rows, rows.max()) if few_shapes else rows, 2)
+    calls = np.stack([step[heads], lane[heads], lane[heads] + width, rows], 1)
+    return Schedule(calls, epochs, lane, step_keys(lanes.key[lane], step), np.repeat(rows, width), real, begin)
 
-    # An entry for each row. Padding repeats its batch's first sample.
-    rows_each = np.repeat(rows, width)
-    source = ranges(begin, rows_each)
-    share = np.repeat((1 / np.maximum(real, 1)).astype(np.float32), rows_each)
-    padding = ranges(starts(rows_each) + real, rows_each - real)
-    source[padding], share[padding] = np.repeat(begin, rows_each - real), 0
+
+def lay_out(lanes: Lanes, batches: Schedule, augmented: bool, indexing: Indexing = IN_NUMPY) -> BatchLayout:
+    """Shuffle the lanes' samples, and fill the batches with them. Padding repeats its batch's first sample."""
+    order, sample_keys = shuffles(lanes, batches.epochs, indexing)
+    batch, row = indexing.counting(batches.rows)
+    of_batches = np.array([batches.lane, lanes.first[batches.lane], batches.real, batches.begin])
+    lane, first, real, begin = (values[batch] for values in indexing.put(of_batches))
+    is_real = row < real
+    source = begin + row * is_real
+    item = order[source]
     return BatchLayout(
-        calls=np.stack([step[heads], lane[heads], lane[heads] + width, rows], 1),
-        step_keys=step_keys(lanes.key[lane], step),
-        lane=np.repeat(lane, rows_each),
-        item=order[source],
-        share=share,
-        sample_keys=sample_keys[source],
+        calls=batches.calls,
+        step_keys=batches.key,
+        trained=np.bincount(batches.lane, batches.real, len(lanes)).astype(np.int64),
+        real=indexing.places_of(is_real, int(batches.real.sum())),
+        lane=lane,
+        item=item,
+        data_row=indexing.put_samples(lanes.samples)[first + item],
+        share=indexing.put((1 / np.maximum(batches.real, 1)).astype(np.float32))[batch] * is_real,
+        sample_keys=sample_keys[source] if augmented else None,
     )
 
 
@@ -93,26 +118,20 @@ class Inputs(NamedTuple):
     extra: Mapping[str, Tensor] = {}  # with a value for each entry, to go into `Batch.extra`
 
 
-def decoded_inputs(feed: Feed, lanes: Lanes, layout: BatchLayout) -> Inputs:
+def decoded_inputs(feed: Feed, layout: BatchLayout) -> Inputs:
     def take(entries: slice) -> Tensor:
-        rows = upload(data_rows(lanes, layout, entries), feed.store)
-        keys = upload(layout.sample_keys[entries], feed.device) if feed.augment else None
-        return feed.shaped(feed.decode(rows, keys))
+        keys = None if layout.sample_keys is None else upload(layout.sample_keys[entries], feed.device)
+        return feed.shaped(feed.decode(upload(layout.data_row[entries], feed.store), keys))
 
     return Inputs(take, feed.sample_bytes)
 
 
-def data_rows(lanes: Lanes, layout: BatchLayout, entries: slice) -> np.ndarray:
-    """The rows of the data set that some entries of the layout stand for."""
-    return lanes.samples[lanes.first[layout.lane[entries]] + layout.item[entries]].astype(np.int64, copy=False)
-
-
-def targets(feed: Feed, lanes: Lanes, lane: np.ndarray, rows: np.ndarray) -> Tensor:
+def targets(feed: Feed, lanes: Lanes, lane: Array, rows: Array) -> Tensor:
     """Of these rows of the data set, each as its `lane` sees it."""
     y = feed.y.index_select(0, upload(rows, feed.device))
     if lanes.flipped is None or not lanes.flipped.any():
         return y
-    last_class = upload(lanes.flipped[lane], feed.device).view(-1, *[1] * (y.dim() - 1))
+    last_class = upload(lanes.flipped, feed.device)[upload(lane, feed.device)].view(-1, *[1] * (y.dim() - 1))
     return (last_class - y).where((last_class > 0) & (y >= 0), y)  # a negative label marks a position to ignore
 
 
@@ -141,7 +160,7 @@ def gather(
     calls = [layout.calls[first:last] for first, last in pairwise([*heads.tolist(), None])]
     sizes, widths = (np.add.reduceat(counts, heads).tolist() for counts in (entries, high - low))
 
-    y = targets(feed, lanes, layout.lane, data_rows(lanes, layout, slice(None))).split_with_sizes(sizes)
+    y = targets(feed, lanes, layout.lane, layout.data_row).split_with_sizes(sizes)
     share = upload(layout.share, feed.device).split_with_sizes(sizes)
     keys = upload(layout.step_keys, feed.device).split_with_sizes(widths)
     extra = {name: values.split_with_sizes(sizes) for name, values in inputs.extra.items()}

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from vmfl.data.feed import Feed, picker, upload
-from vmfl.engine.batches import BatchLayout, Call, Inputs, decoded_inputs, gather, lay_out
+from vmfl.engine.batches import BatchLayout, Call, Inputs, decoded_inputs, gather, lay_out, schedule
 from vmfl.engine.hooks import Own
+from vmfl.engine.indexing import IN_NUMPY, Indexing
 from vmfl.engine.lanes import Lanes
 from vmfl.engine.model import Tensors
 from vmfl.engine.optimizers import HYPER, LaneState
@@ -38,7 +39,7 @@ class Chunk:
         self.state = state._replace(notes=trainer.in_lanes(own.notes, len(lanes)))
 
     def inputs(self) -> Inputs:
-        return decoded_inputs(self.trainer.feed, self.lanes, self.layout)
+        return decoded_inputs(self.trainer.feed, self.layout)
 
     def complete(self, call: Call, batch: Batch) -> Batch:
         """The batch with whatever else this call needs."""
@@ -53,7 +54,7 @@ class Chunk:
 class StepLoop:
     """Calls the stacked step for one batch after another."""
 
-    few_shapes = False  # see `lay_out`
+    few_shapes = False  # see `schedule`
 
     def __call__(self, chunk: Chunk) -> list[Tensor]:
         """The losses of all calls."""
@@ -99,21 +100,22 @@ class ChunkTrainer:
     allocate: Callable[[Tensor, int], Tensor] = empty_lanes  # memory for a tensor [groups, ...] in so many lanes
     begin: Callable[["ChunkTrainer", Tensors, Lanes, BatchLayout, Own], Chunk] = Chunk
     loop: StepLoop = StepLoop()  # noqa: RUF009 (it has no state)
+    indexing: Indexing = IN_NUMPY
 
     def __call__(self, starts: Tensors, lanes: Lanes, own: Own = Own()) -> TrainedChunk:
-        layout = lay_out(
+        batches = schedule(
             lanes,
             self.extent.batch_size,
             pad=self.properties.paddable,
             fewest_rows=self.properties.fewest_rows,
             few_shapes=self.loop.few_shapes,
         )
+        layout = lay_out(lanes, batches, self.feed.augment is not None, self.indexing)
         chunk = self.begin(self, starts, lanes, layout, own)
         losses = torch.cat([torch.empty(0, device=self.feed.device), *self.loop(chunk)])
-        real = np.flatnonzero(layout.share)
         updates = Updates(chunk.changes(), self.step.forward.model.params, lanes.group)
-        losses = losses.index_select(0, upload(real, losses.device))
-        return TrainedChunk(updates, layout.lane[real], layout.item[real], losses)
+        losses = losses.index_select(0, upload(layout.real, losses.device))
+        return TrainedChunk(updates, layout.trained, layout.lane[layout.real], layout.item[layout.real], losses)
 
     def in_lanes(self, tensors: Any, lanes: int) -> Any:
         """Nested tensors [lanes or 1, ...] that are only read, in the memory layout that the step expects."""

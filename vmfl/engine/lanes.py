@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vmfl.engine.indexing import IN_NUMPY, Array, Indexing
 from vmfl.utils import keys
 from vmfl.utils.ragged import counting
 
@@ -48,18 +49,13 @@ class Lanes:
         return self.steps * np.minimum(self.sizes, batch_size)
 
 
-def shuffles(lanes: Lanes, epochs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def shuffles(lanes: Lanes, epochs: np.ndarray, indexing: Indexing = IN_NUMPY) -> tuple[Array, Array]:
     """Each lane's order in each of its epochs, end to end, and a key for each sample, which drives its augmentation."""
     lane, epoch = counting(epochs)
-    sizes, pass_keys = lanes.sizes[lane], keys.bits(lanes.key[lane], epoch)
-    passes, item = counting(sizes)
-    draws = keys.bits(np.repeat(pass_keys, sizes), item)
-    # One plain sort does every shuffle: by pass, then by the draw's top bits, with the item in the lowest bits.
-    item_bits = int(lanes.sizes.max()).bit_length()
-    if item_bits + len(lane).bit_length() <= 63 - _DRAW_BITS:
-        packed = np.sort((passes << _DRAW_BITS | draws & (2**_DRAW_BITS - 1)) << item_bits | item)
-        return packed & (2**item_bits - 1), draws
-    return item[np.lexsort((draws & (2**_DRAW_BITS - 1), passes))], draws
+    passes, item = indexing.counting(lanes.sizes[lane])  # a pass is one epoch of one lane
+    draws = keys.bits(indexing.put(keys.bits(lanes.key[lane], epoch))[passes], item)
+    # One sort does every shuffle: by pass, and then by some bits of the draw.
+    return indexing.sorted_by(item, passes << _DRAW_BITS | draws & (2**_DRAW_BITS - 1)), draws
 
 
 def step_keys(lane_key: np.ndarray, step: np.ndarray) -> np.ndarray:

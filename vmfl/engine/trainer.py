@@ -203,9 +203,11 @@ class Trainer:
             start = {name: tensor[group] for name, tensor in starts.items()}
             results.append(loop.train(start, lane, own.of_lane(i), step.optimizer, batch_size, step.forward.bf16, True))
         changes = {name: torch.stack([result.change[name] for result in results]) for name in starts}
+        counts = np.array([len(result.items) for result in results])
         return TrainedChunk(
             Updates(dense_changes(changes, self.model.params), self.model.params, chunk.group),
-            lane=owners(np.array([len(result.items) for result in results])),
+            counts=counts,
+            lane=owners(counts),
             item=np.concatenate([result.items for result in results]),
             losses=torch.cat([result.losses for result in results]),
         )

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from vmfl.data.feed import upload
+from vmfl.engine.indexing import Array
 from vmfl.engine.lanes import Lanes
 from vmfl.engine.optimizers import lane_sums
 from vmfl.utils.nested import tensors_in
@@ -106,11 +107,11 @@ class Updates:
 
 
 class TrainedChunk(NamedTuple):
-    """The arrays have an entry for each sample that was trained on, in the order of the steps."""
-
     updates: Updates
-    lane: np.ndarray
-    item: np.ndarray  # which of that lane's samples
+    counts: np.ndarray  # [lanes]: the samples that each has trained on
+    # The next three have an entry for each of those samples, in the order of the steps.
+    lane: Array
+    item: Array  # which of that lane's samples
     losses: Tensor
     kept: Any = None  # nested tensors [lanes, ...] that outlive the chunk, such as the clients' new state
 
@@ -140,11 +141,10 @@ def fold(lanes: Lanes, trained: TrainedChunk, norms: bool, sample_losses: bool) 
     The lanes' weights can then be freed, so memory depends on the size of a chunk and not on that of the cohort.
     """
     updates, losses, device = trained.updates, trained.losses, trained.losses.device
-    counts = np.bincount(trained.lane, minlength=len(lanes))
-    samples, weight, power = upload(np.array([counts, lanes.weight, lanes.loss_power], float), device)
-    by_lane = (upload(trained.lane, device),)
+    samples, weight, power = upload(np.array([trained.counts, lanes.weight, lanes.loss_power], float), device)
+    lane = upload(trained.lane, device)
     loss, square_loss = (
-        torch.zeros_like(samples).index_put_(by_lane, values, accumulate=True) / samples
+        torch.zeros_like(samples).index_put_((lane,), values, accumulate=True) / samples
         for values in (losses.double(), losses.double().square())
     )
 
@@ -161,9 +161,10 @@ def fold(lanes: Lanes, trained: TrainedChunk, norms: bool, sample_losses: bool) 
 
     latest = None
     if sample_losses:
-        last = np.full(lanes.sizes.sum(), -1)
-        np.maximum.at(last, starts(lanes.sizes)[trained.lane] + trained.item, np.arange(len(losses)))
-        latest = torch.cat([losses, losses.new_full((1,), torch.nan)])[upload(last, device)]
+        sample = upload(starts(lanes.sizes), device)[lane] + upload(trained.item, device)
+        last = torch.full((int(lanes.sizes.sum()),), -1, device=device)
+        last.scatter_reduce_(0, sample, torch.arange(len(losses), device=device), "amax")
+        latest = torch.cat([losses, losses.new_full((1,), torch.nan)])[last]
     return Folded(updates.groups, updates.weighted_sum(weight), results, latest, trained.kept)
 
 

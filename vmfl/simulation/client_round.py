@@ -195,7 +195,7 @@ class ClientRound:
         change = method.as_model({name: one.dense() for name, one in trained.updates.changes.items()})
         # The only batches that a lane skips are lone samples.
         planned = clock.processed(chunk.steps, chunk.sizes, np.array(method.rules.local.batch_size))
-        taken = chunk.steps - planned + np.bincount(trained.lane, minlength=len(chunk))
+        taken = chunk.steps - planned + trained.counts
         steps = upload(np.maximum(taken, 1), method.model.device).to(method.model.dtype)
         return over_lanes(method.finish, (before.client, change, steps), len(chunk), stacked)
 

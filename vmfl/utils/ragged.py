@@ -21,7 +21,8 @@ def owners(counts: np.ndarray) -> np.ndarray:
 
 def counting(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For counts [2, 3]: the owner of each item, [0, 0, 1, 1, 1], and its number there, [0, 1, 0, 1, 2]."""
-    return owners(counts), ranges(np.zeros(len(counts), int), counts)
+    owner = owners(counts)
+    return owner, np.arange(len(owner)) - starts(counts)[owner]
 
 
 def ranges(first: np.ndarray, counts: np.ndarray) -> np.ndarray:

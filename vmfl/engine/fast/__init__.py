@@ -38,6 +38,7 @@ ACCELERATIONS = {
     "triton_pool": Entry("cuda", "Runs max-pooling and the ReLU before it in one kernel."),
     "triton_loss": Entry("cuda", "Computes cross-entropy in one kernel, and its gradient in another."),
     "cuda_graphs": Entry("cuda", "Launches one or more whole steps as one CUDA graph."),
+    "device_batches": Entry("cuda", "Shuffles many samples and lays out their batches on the GPU."),
 }
 
 
