@@ -11,12 +11,21 @@ def update_directly(trace: Trace, padding: Any, direct: Callable[[Trace, Op, Op]
 
     `direct(trace, that operation, the optimiser's)` gives the one operation that replaces the two, or None.
     """
-    for made in [op for op in trace.ops if op.function is padding]:
+    candidates = [op for op in trace.ops if op.function is padding]
+    readers: dict[int, list[int]] = {}  # by memory: the places of the operations that read it
+    for place, op in enumerate(trace.ops if candidates else ()):
+        for value in op.inputs:
+            readers.setdefault(trace.memory(value), []).append(place)
+
+    changes: dict[int, Op | None] = {}  # by the id of an operation: what takes its place
+    for made in candidates:
         memory = {trace.memory(value) for value in made.outputs if value}
-        *views, last = [op for op in trace.ops if memory & set(map(trace.memory, op.inputs))] or [made]
+        places = sorted({place for one in memory for place in readers.get(one, ())})
+        *views, last = [trace.ops[place] for place in places] or [made]
         if last.function is not aten.addcmul_.default or not all(trace.is_view(op) for op in views):
             continue
         target, gradient, _ = (trace.tensors[value.number] for value in last.args)
         whole = trace.memory(last.args[1]) in memory and gradient.nbytes == gradient.untyped_storage().size()
         if whole and gradient.shape == target.shape and (update := direct(trace, made, last)):
-            trace.ops = [update if op is last else op for op in trace.ops if op not in (made, *views)]
+            changes |= dict.fromkeys(map(id, (made, *views))) | {id(last): update}
+    trace.ops = [kept for op in trace.ops if (kept := changes.get(id(op), op))]
