@@ -1,10 +1,12 @@
 """The host's work in a round must not grow with the number of runs. These are exact counts, not timings."""
 
 import pytest
+import torch
 from same import assert_same_run
 
 import vmfl
 from tools.host_work import count_a_round
+from vmfl.utils.nested import tensors_in
 
 
 @pytest.mark.parametrize(("policy", "most"), [("multifedavg", 600), ("oort", 2000), ("proportional", 2000)])
@@ -26,5 +28,6 @@ def test_peers_get_what_each_gets_alone(small, train, tmp_path, policy, device):
     assert_same_run(sweep.runs[2], alone, atol=1e-5)
     longer = vmfl.resume(sweep.folder, {"rounds": 24}, quiet=True).runs[2]
     assert_same_run(longer, vmfl.resume(alone.folder, {"rounds": 24}, quiet=True), atol=1e-5)
-    sizes = [(one.folder / "checkpoint.pt").stat().st_size for one in (sweep.runs[2], alone)]
+    saved = [tensors_in(torch.load(one.folder / "checkpoint.pt")) for one in (sweep.runs[2], alone)]
+    sizes = [[tensor.untyped_storage().nbytes() for tensor in tensors] for tensors in saved]
     assert sizes[0] == sizes[1]  # it holds nothing of the other runs

@@ -31,6 +31,9 @@ _BATCH_BYTES = {"cpu": 3 * 2**18, "cuda": 2**29}  # at least
 _BATCHES_IN_A_GPU = 32
 _MOST_ROWS = 65_535  # that cuDNN takes
 _BATCHES_AN_ITEM = 16
+# Larger batches leave the cache, but spread the cost of each call and of each pass over the weights. That gains more.
+_LARGE_ROWS, _LARGE_BYTES = 128, 2**28
+_ENOUGH_BATCHES = 16  # to keep the cores busy
 _TOLERANCE = {False: 1e-4, True: 0.05}  # of the outputs, by bf16
 
 
@@ -49,7 +52,9 @@ class Evaluator:
         self.trainer, self.model, self.properties = trainer, trainer.model, trainer.properties
         feed = trainer.bare.feed
         self.batch_bytes = room = _batch_bytes(feed.device, self.model.bytes)
-        self.rows = int(np.clip(room // (self.properties.activation_bytes + feed.sample_bytes), 32, _MOST_ROWS))
+        bytes_each = self.properties.activation_bytes + feed.sample_bytes
+        self.rows = int(np.clip(room // bytes_each, 32, _MOST_ROWS))
+        self._large_rows = min(_LARGE_ROWS, _LARGE_BYTES // bytes_each)
         bare = predictor = Predictor(trainer.bare.step.forward, self.properties, feed, self.rows)
         self._accelerations = accelerations(feed.device.type, trainer.execution.without) if trainer.path else []
         for acceleration in self._accelerations:
@@ -82,7 +87,8 @@ class Evaluator:
         order = np.arange(len(samples)) if apart else np.random.default_rng(0).permutation(len(samples))
         rows = upload(samples[order].astype(np.int64, copy=False), feed.store)
         targets = feed.y[rows.to(feed.device, non_blocking=True)]
-        count = -(-len(samples) // self.rows)
+        most_rows = max(self.rows, min(self._large_rows, len(samples) // _ENOUGH_BATCHES))
+        count = -(-len(samples) // most_rows)
         edges = [len(samples) * batch // count for batch in range(count + 1)]
 
         def inputs(first: int, last: int) -> Tensor:
