@@ -309,7 +309,7 @@ PLAIN |= nets(a_branch_at_one_odd_size, stale_gradients_and_a_hook)
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("given", ["factory", "module"])
+@pytest.mark.parametrize("given", ["factory", pytest.param("module", marks=pytest.mark.slow(every=3))])
 @pytest.mark.parametrize("name", STACKED | PLAIN)
 def test_it_trains_as_by_hand(name, given, device, train, caplog):
     build, shape = (STACKED | PLAIN)[name]

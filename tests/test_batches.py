@@ -10,7 +10,7 @@ from oracle import assert_matches_plain_loop, make_lanes, make_trainer, run
 from torch import nn
 
 from vmfl.engine import fast
-from vmfl.engine.batches import lay_out, schedule
+from vmfl.engine.batches import lay_out, plan_batches
 from vmfl.engine.fast.cuda import device_batches
 from vmfl.engine.fast.cuda.device_batches import DeviceBatches, OnDevice
 from vmfl.engine.indexing import IN_NUMPY
@@ -25,7 +25,7 @@ def linear():
 def test_a_layout_worked_out_by_hand():
     lanes = make_lanes([5, 2], batch_size=3)
     lanes = replace(lanes, samples=lanes.samples + 10)
-    layout = lay_out(lanes, schedule(lanes, 3, pad=True, fewest_rows=1), augmented=False)
+    layout = lay_out(lanes, plan_batches(lanes, 3, pad=True, fewest_rows=1), augmented=False)
     assert layout.calls.tolist() == [[0, 0, 2, 3], [1, 0, 1, 2]]
     assert layout.lane.tolist() == [0, 0, 0, 1, 1, 1, 0, 0] and layout.real.tolist() == [0, 1, 2, 3, 4, 6, 7]
     assert layout.share.tolist() == pytest.approx([1 / 3] * 3 + [1 / 2, 1 / 2, 0] + [1 / 2] * 2)
@@ -48,7 +48,7 @@ def test_a_device_lays_out_the_same_batches_as_the_host(device, pad, few_shapes)
         lanes = make_lanes(random.integers(1, 40, count), batch_size)
         steps = np.sort(random.integers(1, 20, count))[::-1]
         lanes = replace(lanes, steps=steps, samples=random.permutation(lanes.samples).astype(np.int32))
-        batches = schedule(lanes, batch_size, pad=pad, fewest_rows=2, few_shapes=few_shapes)
+        batches = plan_batches(lanes, batch_size, pad=pad, fewest_rows=2, few_shapes=few_shapes)
         for found, expected in zip(lay_out(lanes, batches, True, indexing), lay_out(lanes, batches, True), strict=True):
             assert torch.equal(torch.as_tensor(found).cpu(), torch.from_numpy(expected))
 
@@ -56,7 +56,7 @@ def test_a_device_lays_out_the_same_batches_as_the_host(device, pad, few_shapes)
 def test_laying_out_never_waits_for_the_device():
     """The meta device refuses to give up a value."""
     lanes = make_lanes([13, 7], 4, epochs=2)
-    layout = lay_out(lanes, schedule(lanes, 4, pad=True, fewest_rows=1), True, OnDevice(torch.device("meta")))
+    layout = lay_out(lanes, plan_batches(lanes, 4, pad=True, fewest_rows=1), True, OnDevice(torch.device("meta")))
     assert layout.data_row.is_meta and layout.real.shape == (40,)
 
 

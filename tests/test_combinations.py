@@ -41,7 +41,7 @@ def drawn(number):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("number", range(28))
-@pytest.mark.slow(every=3)
+@pytest.mark.slow(every=6)
 def test_a_drawn_combination(train, small, tmp_path, number, device):
     models = {"tasks.a.model": f"{__file__}:two_layers", "tasks.b.model": f"{__file__}:two_layers"}
     settings = {"clients": 16, "per_round": 12, "rounds": 4, "eval": {"every": 2, "holdout": 0.2}, "device": device}

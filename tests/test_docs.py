@@ -28,6 +28,7 @@ from vmfl.policies import POLICIES, protocol
 ROOT = Path(__file__).parent.parent
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 BLOCKS = {name: re.findall(r"```(\w+) ?(\S*)\n(.*?)```", path.read_text("utf-8"), re.S) for name, path in PAGES.items()}
+LONG_PAGES = ("sweeps.md", "reports.md")  # whose commands the README and the tutorial also use
 
 
 @pytest.fixture
@@ -86,7 +87,9 @@ def follow(line, monkeypatch):
         assert words[0] == "tensorboard" and any(Path(words[-1]).rglob("events.out.*")), line
 
 
-@pytest.mark.parametrize("page", [name for name, blocks in BLOCKS.items() if blocks])
+@pytest.mark.parametrize(
+    "page", [pytest.param(name, marks=[pytest.mark.slow] * (name in LONG_PAGES)) for name in BLOCKS if BLOCKS[name]]
+)
 def test_a_page_can_be_followed(page, stand_ins, monkeypatch):
     """A block with a file name, after its language or in its first line, is saved as that file."""
     for language, name, code in BLOCKS[page]:

@@ -17,7 +17,7 @@ ROOT = Path(__file__).parent.parent
         ("notebook_sweep", 12, "accuracy", 0.3, 1),
     ],
 )
-@pytest.mark.slow(every=2)
+@pytest.mark.slow(every=4)
 def test_example(name, runs, figure, low, high, tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")

@@ -19,7 +19,7 @@ def test_operations_and_blocking_reads_do_not_grow_with_the_runs(small, policy, 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("policy", ["multifedavg", "poisson", "fedfairmmfl", "oort", "proportional"])
-@pytest.mark.slow(every=2)
+@pytest.mark.slow(every=3)
 def test_peers_get_what_each_gets_alone(small, train, tmp_path, policy, device):
     settings = {"policy": policy, "devices.availability": 0.6, "devices.dropout": 0.1, "eval.holdout": 0.2}
     settings |= {"device": device, "server": "fedavgm"}

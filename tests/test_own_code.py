@@ -7,7 +7,9 @@ from same import assert_same_run
 from torch import nn
 
 import vmfl
+from vmfl.data.feed import Feed
 from vmfl.engine import evaluator
+from vmfl.policies import POLICIES
 
 
 def policy_that_returns(make):
@@ -36,6 +38,25 @@ def test_an_invalid_assignment_is_refused_with_the_reason(train, make, reason):
     unreliable = {"devices.availability": 0.3} if "available" in reason else {}
     with pytest.raises(vmfl.VmflError, match=reason):
         train({"policy": policy_that_returns(make)} | unreliable)
+
+
+def test_a_policy_without_observe_cannot_put_just_anything_in_its_state(train):
+    class Careless(POLICIES["multifedavg"]):
+        def select(self, state, view, key):
+            state["last"] = np.float64(view.round)
+            return super().select(state, view, key)
+
+    with pytest.raises(vmfl.VmflError, match="state must be a dict of tensors or numbers"):
+        train({"policy": Careless})
+
+
+def test_a_policy_may_send_its_models_in_float64(train):
+    class Precise(POLICIES["multifedavg"]):
+        def send(self, params, shapes):
+            return params.double()[None]
+
+    found, expected = train({"policy": Precise}).metrics, train().metrics
+    assert found["a/train_loss"].tolist() == approx(expected["a/train_loss"].tolist(), rel=1e-5)
 
 
 @pytest.mark.parametrize("fast", [True, False])
@@ -178,6 +199,20 @@ def test_batch_statistics_are_not_taken_over_one_class(train, blobs, monkeypatch
     data |= {"x_test": data["x_train"][order], "y_test": data["y_train"][order]}
     model = nn.Sequential(nn.BatchNorm1d(8, track_running_stats=False), nn.Linear(8, 3))
     assert train({"tasks.a": {"data": data, "model": model}, "partition": "iid"}).final["a/accuracy"] > 0.8
+
+
+@pytest.mark.parametrize(("samples", "rows"), [(320, 32), (1024, 64), (4096, 128)])
+def test_a_large_split_is_scored_in_larger_batches(train, blobs, monkeypatch, samples, rows):
+    monkeypatch.setitem(evaluator._BATCH_BYTES, "cpu", 1)
+    data, batches = dict(np.load(blobs)), set()
+    x, y = (data[name][np.arange(samples) % 60] for name in ("x_test", "y_test"))
+    decode = Feed.decode
+    monkeypatch.setattr(Feed, "decode", lambda feed, *given: batches.add(len(given[0])) or decode(feed, *given))
+    task = {"data": data | {"x_test": x, "y_test": y}, "model": lambda: nn.Linear(8, 3)}
+    result = train({"tasks.a": task, "tasks.b": None, "rounds": 1, "local.steps": 1})
+    weights = torch.load(result.folder / "models/a.pt")
+    expected = F.cross_entropy(F.linear(torch.from_numpy(x), **weights), torch.from_numpy(y))
+    assert max(batches) == rows and result.final["a/loss"] == approx(expected.item(), rel=1e-5)
 
 
 def test_a_task_that_never_trains_is_pointed_out(train, caplog):

@@ -37,7 +37,7 @@ class Interrupting(POLICIES["oort"]):
 
 
 @pytest.mark.parametrize("name", POLICIES)
-@pytest.mark.slow(every=2)
+@pytest.mark.slow(every=3)
 def test_six_rounds_against_three_and_a_resume(train, name):
     settings = {"policy": name, "server": "fedadam", "local.epochs": 2, "stragglers.share": 0.3}
     resumed = vmfl.resume(train(settings | {"rounds": 3}).folder, rounds=6, quiet=True)

@@ -30,6 +30,7 @@ def test_a_conflict_is_refused_by_name(train, tmp_path, overrides, message):
 
 
 @pytest.mark.parametrize("overrides", [overrides for overrides, _ in CONFLICTS[:3]])
+@pytest.mark.slow(every=3)
 def test_a_stored_sweep_with_a_conflict_resumes_and_reports(small, tmp_path, monkeypatch, overrides):
     with monkeypatch.context() as patch:
         patch.setattr(launch, "refuse_conflicts", lambda configs: None)

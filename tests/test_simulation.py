@@ -1,5 +1,6 @@
 import copy
 import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from torch import nn
 import vmfl
 from vmfl import fpc
 from vmfl.config.loading import configure
+from vmfl.experiment import loop
 from vmfl.policies import POLICIES
 
 
@@ -200,6 +202,21 @@ def test_every_policy_learns_on_one_task_with_unreliable_devices(train, name):
     assert result.final["accuracy"] > 0.7
     assert result.metrics["sim_time"].diff().max() <= 120 + 1e-9
     assert (result.selections.query("status == 'completed'")["duration"] <= 120 + 1e-6).all()
+
+
+def test_a_rounds_updates_are_freed_before_the_next_round(train, monkeypatch):
+    advance, earlier, alive = loop.advance, [], []
+
+    def watched(*arguments):
+        alive.extend(rows() is not None for rows in earlier)
+        played, returned = advance(*arguments)
+        (pieces,) = returned.sums[0].pieces.values()
+        earlier[:] = [weakref.ref(pieces[0].tensors["rows"][0])]
+        return played, returned
+
+    monkeypatch.setattr(loop, "advance", watched)
+    train({"aggregator": "median", "rounds": 3, "tasks.b": None})
+    assert alive == [False, False]
 
 
 def test_memory_is_flat_in_rounds_and_in_runs(train):

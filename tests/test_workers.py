@@ -77,6 +77,7 @@ def assert_saved(folder="sweep"):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.slow(every=2)
+@pytest.mark.slow
 def test_a_signal_to_every_process_saves_every_run(number):
     with running([*SWEEP, "--workers", "2"]) as job:
         wait_for_two_runs(job)

@@ -16,7 +16,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import vmfl
-from vmfl.engine.batches import Schedule, lay_out, schedule
+from vmfl.engine.batches import BatchPlan, lay_out, plan_batches
 from vmfl.engine.lanes import Lanes
 from vmfl.engine.path import MOST_LANES
 from vmfl.engine.work import Observer
@@ -104,9 +104,9 @@ def time_a_round(config: Mapping[str, Any], runs: int, rounds: int = 12) -> floa
 
 
 def time_the_batches(count: int, size: int = 50, batch_size: int = 10) -> tuple[float, float]:
-    """The median seconds for one epoch of so many lanes, in a GPU's chunks: to schedule it, and to lay it out.
+    """The median seconds for one epoch of so many lanes, in a GPU's chunks: to plan it, and to lay it out.
 
-    The schedule is always made on the host. Beside a GPU, shuffling and laying out so many samples is not.
+    The plan is always made on the host. Beside a GPU, shuffling and laying out so many samples is not.
     """
     each, numbers = np.ones(count, np.int64), np.arange(count)
     lanes = Lanes(
@@ -122,16 +122,16 @@ def time_the_batches(count: int, size: int = 50, batch_size: int = 10) -> tuple[
         hyper={},
     )
 
-    def schedule_all() -> list[tuple[Lanes, Schedule]]:
+    def plan_all() -> list[tuple[Lanes, BatchPlan]]:
         chunks = map(lanes.take, np.split(numbers, range(MOST_LANES["cuda"], count, MOST_LANES["cuda"])))
-        return [(chunk, schedule(chunk, batch_size, pad=True, fewest_rows=1, few_shapes=True)) for chunk in chunks]
+        return [(chunk, plan_batches(chunk, batch_size, pad=True, fewest_rows=1, few_shapes=True)) for chunk in chunks]
 
     def lay_out_all() -> None:
-        for chunk, batches in scheduled:
+        for chunk, batches in planned:
             lay_out(chunk, batches, augmented=False)
 
-    scheduled = schedule_all()
-    first, second = (float(np.median(timeit.repeat(work, number=1, repeat=15))) for work in (schedule_all, lay_out_all))
+    planned = plan_all()
+    first, second = (float(np.median(timeit.repeat(work, number=1, repeat=15))) for work in (plan_all, lay_out_all))
     return first, second
 
 
@@ -146,8 +146,8 @@ def main() -> None:
             config = LOGISTIC | {"policy": policy, "device": "cpu"}
             counts, seconds = count_a_round(config, runs), time_a_round(config, runs)
             print(f"| `{policy}` | {runs} | {counts.operations:,} | {counts.reads} | {1e3 * seconds / runs:.2f} ms |")
-    scheduling, laying_out = (f"{1e3 * seconds:.1f} ms" for seconds in time_the_batches(10_000))
-    print(f"\n10,000 lanes of 50 samples: {scheduling} to schedule, and {laying_out} to shuffle and lay out in NumPy")
+    planning, laying_out = (f"{1e3 * seconds:.1f} ms" for seconds in time_the_batches(10_000))
+    print(f"\n10,000 lanes of 50 samples: {planning} to plan, and {laying_out} to shuffle and lay out in NumPy")
 
 
 if __name__ == "__main__":

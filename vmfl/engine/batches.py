@@ -25,7 +25,7 @@ class Call(NamedTuple):
     rows: int  # samples for each lane, padding included
 
 
-class Schedule(NamedTuple):
+class BatchPlan(NamedTuple):
     """Which lanes take which steps together. A lane's part of a call is its *batch*."""
 
     calls: np.ndarray  # [calls, 4]: the fields of `Call`
@@ -51,7 +51,7 @@ class BatchLayout(NamedTuple):
     sample_keys: Array | None  # if the samples are augmented
 
 
-def schedule(lanes: Lanes, batch_size: int, *, pad: bool, fewest_rows: int, few_shapes: bool = False) -> Schedule:
+def plan_batches(lanes: Lanes, batch_size: int, *, pad: bool, fewest_rows: int, few_shapes: bool = False) -> BatchPlan:
     """`lanes` come sorted by falling steps, so those still at work are always the first ones.
 
     With `pad`, each step is one call, in which shorter batches repeat a sample at no weight. Without, neighbours with
@@ -79,10 +79,10 @@ def schedule(lanes: Lanes, batch_size: int, *, pad: bool, fewest_rows: int, few_
     if pad:
         rows = np.maximum(np.full_like(rows, rows.max()) if few_shapes else rows, 2)
     calls = np.stack([step[heads], lane[heads], lane[heads] + width, rows], 1)
-    return Schedule(calls, epochs, lane, step_keys(lanes.key[lane], step), np.repeat(rows, width), real, begin)
+    return BatchPlan(calls, epochs, lane, step_keys(lanes.key[lane], step), np.repeat(rows, width), real, begin)
 
 
-def lay_out(lanes: Lanes, batches: Schedule, augmented: bool, indexing: Indexing = IN_NUMPY) -> BatchLayout:
+def lay_out(lanes: Lanes, batches: BatchPlan, augmented: bool, indexing: Indexing = IN_NUMPY) -> BatchLayout:
     """Shuffle the lanes' samples, and fill the batches with them. Padding repeats its batch's first sample."""
     order, sample_keys = shuffles(lanes, batches.epochs, indexing)
     batch, row = indexing.counting(batches.rows)

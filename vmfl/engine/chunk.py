@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from vmfl.data.feed import Feed, picker, upload
-from vmfl.engine.batches import BatchLayout, Call, Inputs, decoded_inputs, gather, lay_out, schedule
+from vmfl.engine.batches import BatchLayout, Call, Inputs, decoded_inputs, gather, lay_out, plan_batches
 from vmfl.engine.hooks import Own
 from vmfl.engine.indexing import IN_NUMPY, Indexing
 from vmfl.engine.lanes import Lanes
@@ -54,7 +54,7 @@ class Chunk:
 class StepLoop:
     """Calls the stacked step for one batch after another."""
 
-    few_shapes = False  # see `schedule`
+    few_shapes = False  # see `plan_batches`
 
     def __call__(self, chunk: Chunk) -> list[Tensor]:
         """The losses of all calls."""
@@ -103,7 +103,7 @@ class ChunkTrainer:
     indexing: Indexing = IN_NUMPY
 
     def __call__(self, starts: Tensors, lanes: Lanes, own: Own = Own()) -> TrainedChunk:
-        batches = schedule(
+        batches = plan_batches(
             lanes,
             self.extent.batch_size,
             pad=self.properties.paddable,

@@ -31,7 +31,7 @@ class Indexing:
         return np.flatnonzero(marks)
 
     def sorted_by(self, values: Array, keys: Array) -> Array:
-        """`values` in the order of rising `keys`. None of either is negative, and the values of equal keys rise."""
+        """`values` in the order of rising `keys`. Neither may be negative, and equal keys must have rising values."""
         value_bits = int(values.max()).bit_length()
         if int(keys.max()).bit_length() + value_bits > 63:
             return values[keys.argsort(kind="stable")]

@@ -101,6 +101,7 @@ def _play(recorders: Sequence[Recorder], engines: Engines, watcher: Watcher, goe
             next_flush = _next_time(now, FLUSH_SECONDS)
         outcomes, returned = advance([recorder.run for recorder in active.values()], engines, began)
         selections = selection_lines(returned) if returned else []
+        del returned  # or its sums and updates would take up memory throughout the next round
         for played in outcomes:
             key, recorder, row = id(played.run), active[id(played.run)], played.row
             try:

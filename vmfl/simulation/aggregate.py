@@ -1,5 +1,6 @@
 """The server's side of a round: from the clients' replies to each task's next global model."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from vmfl.simulation.cohort_updates import gathered
 from vmfl.simulation.combining import aggregated
 from vmfl.simulation.constants import Constants
 from vmfl.simulation.inbox import Aggregate, Inbox
-from vmfl.simulation.records import Entries, Returned, Stepped, failing
+from vmfl.simulation.records import Returned, Stepped, failing
 from vmfl.utils.nested import map_tensors, stacked, tensors_in, tensors_like, unstacked, with_tensors
 
 
@@ -45,16 +46,15 @@ def aggregate(returned: Returned, constants: Constants) -> list[Stepped]:
 def _together(returned: Returned, places: list[int], task: int) -> Stepped:
     """Ordinary runs with one server rule, as tensors [runs, ...]. Each has one group, which started from its model."""
     assignment, run = returned.assignment, returned.assignment.runs[places[0]]
-    total, scale = upload(np.array([returned.tally.weight[places, task], assignment.scale[places, task]]), run.device)[
-        ..., None
-    ]
+    factors = np.array([returned.tally.weight[places, task], assignment.scale[places, task]])
+    total, scale = upload(factors[..., None], run.device)  # each [runs, 1]
     sums, (params, buffers), bounds, *_ = returned.sums[task]
-    if len(places) < len(params):
+    if len(places) < len(params):  # other runs have trained this task too
         rows = upload(bounds[places], run.device)
         sums, params, buffers = map_tensors(lambda tensor: tensor.index_select(0, rows), (sums, params, buffers))
     servers = stacked([assignment.states[place].servers[task] for place in places])
     servers, params = run.rules[task].server.step(servers, params, sums.params.div_((total / scale).to(params.dtype)))
-    entries: Entries = {"params": params.unbind()}
+    entries: dict[str, Sequence[Any]] = {"params": params.unbind()}
     if buffers.shape[1]:
         entries["buffers"] = (buffers + sums.buffers / total).unbind()
     if servers:
@@ -62,7 +62,7 @@ def _together(returned: Returned, places: list[int], task: int) -> Stepped:
     return Stepped(task, places, entries, params.sum(1))
 
 
-def _in_its_own_way(inbox: Inbox) -> Entries | None:
+def _in_its_own_way(inbox: Inbox) -> dict[str, Any] | None:
     """The task's new entries in the state's lists, unless the cohort was too small for the aggregator."""
     if found := aggregated(inbox):
         return _stepped(inbox, found)
@@ -70,7 +70,7 @@ def _in_its_own_way(inbox: Inbox) -> Entries | None:
     return None
 
 
-def _stepped(inbox: Inbox, found: Aggregate) -> Entries:
+def _stepped(inbox: Inbox, found: Aggregate) -> dict[str, Any]:
     run, state, task, method = inbox.run, inbox.state, inbox.task, inbox.method
     params, update, changed, shapes = state.params[task], found.update, dict(found.changed), method.model.params
     if method.has("combine"):

@@ -23,7 +23,7 @@ class Team(NamedTuple):
 
     task: int
     members: np.ndarray  # [lanes]: where they are among all members
-    seats: np.ndarray  # [lanes]: where they are in their own cohorts
+    positions: np.ndarray  # [lanes]: where they are in their own cohorts
     places: list[int]  # of the runs that have any
     runs: list[Run]
     counts: np.ndarray  # how many each of them has
@@ -38,7 +38,7 @@ class TeamResults(NamedTuple):
 class Cohorts:
     def __init__(self, assignment: Assignment) -> None:
         self.assignment = assignment
-        self._place, self._seat = counting(assignment.counts)
+        self._place, self._position = counting(assignment.counts)
         self._lane_keys = [run.key("lanes") for run in assignment.runs]
 
     def team(self, task: int) -> Team:
@@ -48,7 +48,7 @@ class Cohorts:
         counts = np.bincount(self._place[members])
         places = np.flatnonzero(counts).tolist()
         runs = [assignment.runs[place] for place in places]
-        return Team(task, members, self._seat[members], places, runs, counts[counts > 0])
+        return Team(task, members, self._position[members], places, runs, counts[counts > 0])
 
     def lanes(self, team: Team, groups: np.ndarray) -> Lanes:
         """As the policies have planned them, and as far as the clock lets them get. Each run has so many `groups`."""
@@ -108,23 +108,25 @@ class Cohorts:
         kept = np.ones(len(lanes.samples), bool)
         for place, run, own in zip(team.places, team.runs, slices(team.counts), strict=True):
             if (keep := self.assignment.keep.get(run)) is not None:
-                kept[ranges(lanes.first[own], lanes.sizes[own])] = keep[self._samples_of(place, team.seats[own])]
+                kept[ranges(lanes.first[own], lanes.sizes[own])] = keep[self._samples_of(place, team.positions[own])]
         return kept
 
     def _sample_losses(self, teams: Sequence[Team], results: Sequence[TeamResults]) -> dict[Run, Samples]:
         """Those of each cohort's samples, with what training has found."""
         losses = dict(self.assignment.sample_losses)
-        for team, found in zip(teams, results, strict=True) if losses else ():
-            each = zip(team.places, team.runs, slices(team.counts), found.sample_losses, strict=False)
+        for team, found in zip(teams, results, strict=True):
+            if not found.sample_losses:
+                continue
+            each = zip(team.places, team.runs, slices(team.counts), found.sample_losses, strict=True)
             for place, run, own, trained in each:
                 if run in losses:
-                    samples, keep = self._samples_of(place, team.seats[own]), self.assignment.keep.get(run)
+                    samples, keep = self._samples_of(place, team.positions[own]), self.assignment.keep.get(run)
                     samples = samples if keep is None else samples[keep[samples]]
                     losses[run] = sample_losses.updated(losses[run], samples, trained)
         return losses
 
-    def _samples_of(self, place: int, seats: np.ndarray) -> np.ndarray:
+    def _samples_of(self, place: int, positions: np.ndarray) -> np.ndarray:
         """Where these members' samples lie among all the samples of one run's cohort."""
         work, own = self.assignment.work, self.assignment.members_of(place)
         sizes = self.assignment.runs[place].sizes[work.clients[own], work.tasks[own]]
-        return ranges(starts(sizes)[seats], sizes[seats])
+        return ranges(starts(sizes)[positions], sizes[positions])

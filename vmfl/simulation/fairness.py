@@ -17,14 +17,18 @@ COLUMNS = "fpc_inter", "fpc_intra", "fpc_mean", "coverage"
 def fairness(observed: Sequence[Observed], constants: Constants) -> tuple[list[Run], list[Tensor]]:
     """The runs in some order, and their figures as tables [runs, columns] that follow one another in that order."""
     order, tables = [], []
-    for group in grouped(
-        observed, lambda one: clients if (clients := one.counts.shape[1]) <= MOST_CLIENTS else -id(one)
-    ):
+    for group in grouped(observed, _size_key):
         runs = [run for one in group for run in one.runs]
         counts = torch.cat([one.counts for one in group]) if group[1:] else group[0].counts
         order += runs
         tables.append(_figures(counts, constants.reference(runs)))
     return order, tables
+
+
+def _size_key(peers: Observed) -> int:
+    """Equal for those that are worked out together. A run with very many clients goes by itself."""
+    clients = peers.counts.shape[1]
+    return clients if clients <= MOST_CLIENTS else -id(peers)
 
 
 def _figures(counts: Tensor, reference: fpc.Reference) -> Tensor:

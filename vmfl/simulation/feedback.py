@@ -40,6 +40,8 @@ def _in_peers(selection: Selection, returned: Returned, members: slice, constant
     if runs[0].policy.overrides(Policy, "observe"):
         for own, state in zip(entries, _policy_states(selection, returned, members), strict=True):
             own["policy"] = state
+    else:
+        checks.state(selection.peers.policy_state, "policy")  # which `select` may have written to
     return Observed(runs, entries, counts)
 
 

@@ -36,42 +36,29 @@ class Inbox(NamedTuple):
     def of(cls, returned: Returned, place: int, task: int) -> "Inbox":
         assignment, own = returned.assignment, returned.assignment.members_of(place)
         run, state = assignment.runs[place], assignment.states[place]
-        selected = assignment.work.tasks[own] == task
-        counted = selected & (returned.weight[own] > 0)
-        arrays = (
-            assignment.work.clients,
-            assignment.group,
-            returned.status,
-            returned.weight,
-            returned.loss,
-            returned.norm,
-        )
-        clients, group, status, weight, loss, norm = (array[own] for array in arrays)
-        if found := returned.sums.get(task):
+        selected, found = assignment.work.tasks[own] == task, returned.sums.get(task)
+        if found:
             groups = slice(*found.bounds[place : place + 2].tolist())
             sent, sums = (Weights(*(part[groups] for part in whole)) for whole in (found.starts, found.updates))
-            pieces, messages = found.pieces.get(run, []), found.messages.get(run, [])
-        else:
-            sent = sums = Weights(*(part[None][:0] for part in state.weights(task)))
-            pieces, messages = [], []
-        scale = float(assignment.scale[place, task])
+        else:  # nobody has trained the task, in any run
+            sent = sums = Weights(*(part.new_empty(0, len(part)) for part in state.weights(task)))
         return cls(
-            run,
-            state,
-            task,
-            selected,
-            counted,
-            clients,
-            group,
-            status,
-            weight,
-            loss,
-            norm,
-            scale,
-            sent,
-            sums,
-            pieces,
-            messages,
+            run=run,
+            state=state,
+            task=task,
+            selected=selected,
+            counted=selected & (returned.weight[own] > 0),
+            clients=assignment.work.clients[own],
+            group=assignment.group[own],
+            status=returned.status[own],
+            weight=returned.weight[own],
+            loss=returned.loss[own],
+            norm=returned.norm[own],
+            scale=float(assignment.scale[place, task]),
+            sent=sent,
+            sums=sums,
+            pieces=found.pieces.get(run, []) if found else [],
+            messages=found.messages.get(run, []) if found else [],
         )
 
     @property

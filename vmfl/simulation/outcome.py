@@ -9,7 +9,7 @@ from vmfl.simulation.aggregate import has_update
 from vmfl.simulation.constants import Constants
 from vmfl.simulation.fairness import COLUMNS, fairness
 from vmfl.simulation.records import Entries, Observed, Played, Returned, Stepped
-from vmfl.simulation.run import Run
+from vmfl.simulation.run import Run, State
 from vmfl.utils.nested import on_host
 
 PATIENCE = 3  # a task has diverged once every update is not finite in this many rounds in a row
@@ -25,8 +25,9 @@ def outcomes(
     figures = dict(zip(order, (row for table in tables for row in table.tolist()), strict=True))
     not_finite = {one.places[row] for one, own in zip(stepped, totals, strict=True) for row in _not_finite(own)}
 
-    counted = {run: entries for one in observed for run, entries in zip(one.runs, one.entries, strict=True)}
-    models, rows = _models(returned, stepped), _training_figures(returned)
+    feedback = {run: entries for one in observed for run, entries in zip(one.runs, one.entries, strict=True)}
+    models, step_counts = _new_models(assignment.states, stepped), _step_counts(returned, stepped)
+    rows = _training_figures(returned)
     sums = (table.sum(1).tolist() for table in (tally.samples, tally.diverged, tally.bytes_down, tally.bytes_up))
     each = zip(assignment.runs, assignment.states, assignment.timeline.elapsed.tolist(), *sums, strict=True)
     played = []
@@ -39,7 +40,8 @@ def outcomes(
             bytes=before.bytes and (before.bytes[0] + down, before.bytes[1] + up),
             diverged_updates=before.diverged_updates + diverged_updates,
             **models[place],
-            **counted[run],
+            **step_counts[place],
+            **feedback[run],
         )
         row = {"samples": samples, "sim_time": state.sim_time}
         if state.bytes:
@@ -60,27 +62,30 @@ def _keeps_failing(run: Run, failing: list[int]) -> bool:
     return any(failing) and max(failing) >= min(PATIENCE, run.config.rounds)
 
 
-def _models(returned: Returned, stepped: Sequence[Stepped]) -> list[Entries]:
-    """For each run, what the server's side has changed. A task without a step keeps its model and its optimiser."""
-    states, tally = returned.assignment.states, returned.tally
+def _new_models(states: Sequence[State], stepped: Sequence[Stepped]) -> list[Entries]:
+    """For each run. A task without a step keeps its model and its optimiser's state."""
     entries: list[Entries] = [{} for _ in states]
-    has_stepped = np.zeros(tally.slots.shape, bool)
     for task, places, lists, _ in stepped:
-        has_stepped[places, task] = True
         for name, values in lists.items():
             for place, value in zip(places, values, strict=True):
                 if name not in entries[place]:
                     entries[place][name] = getattr(states[place], name).copy()
                 entries[place][name][task] = value
-
-    arrived = has_update(returned)
-    failing = np.array([state.failing for state in states]) + (~arrived & (tally.diverged > 0))
-    updated = np.array([state.updated for state in states]) | has_stepped
-    skipped = np.array([state.skipped_steps for state in states]) + (arrived & ~has_stepped).sum(1)
-    columns = np.where(has_stepped, 0, failing).tolist(), updated.tolist(), skipped.tolist()
-    for own, *values in zip(entries, *columns, strict=True):
-        own["failing"], own["updated"], own["skipped_steps"] = values
     return entries
+
+
+def _step_counts(returned: Returned, stepped: Sequence[Stepped]) -> list[Entries]:
+    """For each run: which tasks have had a step, and how often one was missed."""
+    states, due = returned.assignment.states, has_update(returned)
+    done = np.zeros_like(due)
+    for one in stepped:
+        done[one.places, one.task] = True
+    all_diverged = ~due & (returned.tally.diverged > 0)
+    failing = np.where(done, 0, np.array([state.failing for state in states]) + all_diverged)
+    updated = np.array([state.updated for state in states]) | done
+    skipped = np.array([state.skipped_steps for state in states]) + (due & ~done).sum(1)
+    rows = zip(failing.tolist(), updated.tolist(), skipped.tolist(), strict=True)
+    return [dict(zip(("failing", "updated", "skipped_steps"), row, strict=True)) for row in rows]
 
 
 def _training_figures(returned: Returned) -> list[dict[str, float]]:

@@ -3,6 +3,7 @@
 A run's *cohort* is the clients that it has selected in this round, and a *member* is one of those. The records hold the
 cohorts of many runs end to end: an array [members] has the first run's members, then the second's, and so on. A run's
 *place* is its number in that order. What only some runs have is kept in a mapping, by run.
+*Peers* are runs that one call of their policy selects for: see `peers.py`.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -35,7 +36,7 @@ class Selection(NamedTuple):
     peers: Peers
     probes: Collection[Probe]
     cohort: Cohort  # as their policy gave it
-    seats: np.ndarray  # [runs, seats] bool: which entries of that are members
+    seats: np.ndarray  # [runs, seats] bool: which entries of that are members, and not empty
 
 
 class Assignment(NamedTuple):

@@ -124,7 +124,8 @@ def _group_models(one: Probed, assignment: Assignment, own: slice) -> dict[int, 
     completing, sent = assignment.timeline.steps[own] > 0, {}
     tasks, groups = assignment.work.tasks[own][completing], assignment.group[own][completing]
     for task in np.unique(tasks).tolist():
-        params = one.run.policy.send(one.state.params[task], one.run.tasks[task].model.params)
+        own_params, buffers = one.state.weights(task)
+        params = one.run.policy.send(own_params, one.run.tasks[task].model.params)
         checks.groups(groups[tasks == task], params)
-        sent[task] = Weights(params, one.state.buffers[task].expand(len(params), -1))
+        sent[task] = Weights(params.to(own_params.dtype), buffers.expand(len(params), -1))
     return sent

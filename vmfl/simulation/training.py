@@ -14,6 +14,7 @@ from vmfl.engine.attempt import Request
 from vmfl.engine.model import Weights
 from vmfl.engine.trainer import Trained, train
 from vmfl.engine.updates import LaneResults
+from vmfl.policies.protocol import Probe
 from vmfl.simulation.client_round import ClientRound
 from vmfl.simulation.cohorts import Cohorts, Team, TeamResults
 from vmfl.simulation.engines import Engines, note_audit
@@ -76,7 +77,7 @@ class _TaskStack:
             around = ClientRound(
                 method, phase, task, runs, run_of_group, server, self._losses, dict(self._carried), self._store_rows
             )
-        probes = {probe for one in self._assignment.selections for probe in one.probes if phase == method.last}
+        probes = self._probes() if phase == method.last else ()
         return Request(
             starts=self._starts,
             modules=[runs[run].modules[task] for run in run_of_group.tolist()],
@@ -104,11 +105,16 @@ class _TaskStack:
     def results(self, table: np.ndarray) -> TeamResults:
         trained, lanes = self._trained, LaneResults(*table)
         self._stage(counted := np.asarray((lanes.finite > 0) & (lanes.samples > 0)))
-        groups = np.zeros(1 + len(self._assignment.runs), np.int64)
-        groups[1:][self.team.places] = self._groups
-        sums = Sums(trained.sums, self._starts, groups.cumsum(), self._pieces(counted), self._messages())
+        groups = np.zeros(len(self._assignment.runs), np.int64)  # a run without lanes has none
+        groups[self.team.places] = self._groups
+        sums = Sums(trained.sums, self._starts, np.append(0, groups.cumsum()), self._pieces(counted), self._messages())
         losses = () if trained.sample_losses is None else trained.sample_losses.split(self._samples)
         return TeamResults(lanes, sums, losses)
+
+    def _probes(self) -> set[Probe]:
+        """Those that any of this task's runs asks for."""
+        runs = set(self.runs)
+        return {probe for one in self._assignment.selections for probe in one.probes if runs & {*one.peers.runs}}
 
     def _finite_so_far(self) -> Tensor:
         return torch.stack([one.finite for one in self._earlier]).amin(0)
@@ -132,7 +138,7 @@ class _TaskStack:
                     for name, one in kept.items()
                     if name != "sums"
                 }
-                pieces.setdefault(self.runs[number], []).append(Piece(self.team.seats[index[rows]], own))
+                pieces.setdefault(self.runs[number], []).append(Piece(self.team.positions[index[rows]], own))
         return pieces
 
     def _messages(self) -> dict[Run, list[Tensor]]:
