@@ -207,7 +207,12 @@ def test_a_large_split_is_scored_in_larger_batches(train, blobs, monkeypatch, sa
     data, batches = dict(np.load(blobs)), set()
     x, y = (data[name][np.arange(samples) % 60] for name in ("x_test", "y_test"))
     decode = Feed.decode
-    monkeypatch.setattr(Feed, "decode", lambda feed, *given: batches.add(len(given[0])) or decode(feed, *given))
+
+    def watched(feed, chosen, *keys):
+        batches.add(len(chosen) if len(feed) == samples else 0)
+        return decode(feed, chosen, *keys)
+
+    monkeypatch.setattr(Feed, "decode", watched)
     task = {"data": data | {"x_test": x, "y_test": y}, "model": lambda: nn.Linear(8, 3)}
     result = train({"tasks.a": task, "tasks.b": None, "rounds": 1, "local.steps": 1})
     weights = torch.load(result.folder / "models/a.pt")
