@@ -85,7 +85,7 @@ def count_a_round(config: Mapping[str, Any], runs: int) -> Counts:
     return counter.counts
 
 
-def time_a_round(config: Mapping[str, Any], runs: int, rounds: int = 12) -> float:
+def time_a_round(config: Mapping[str, Any], runs: int, rounds: int = 30) -> float:
     """The main thread's median seconds from one round's start to the next, logging included, without the engine."""
     starts, in_engine, advance, train = [], [0.0], loop.advance, training.train
 
