@@ -10,22 +10,21 @@ from vmfl.policies import checks
 from vmfl.policies.protocol import Cohort, Feedback, Policy, View
 from vmfl.simulation import sample_losses
 from vmfl.simulation.clock import Status
-from vmfl.simulation.constants import Constants
 from vmfl.simulation.records import Entries, Observed, Returned, Selection, failing
 from vmfl.utils.keys import Key
 from vmfl.utils.ragged import slices
 
 
-def observe(returned: Returned, constants: Constants) -> list[Observed]:
+def observe(returned: Returned) -> list[Observed]:
     selections, observed = returned.assignment.selections, []
     for selection, members in zip(selections, slices(np.array([one.seats.sum() for one in selections])), strict=True):
         if not all(run.error for run in selection.peers.runs):
             with failing(*selection.peers.runs):
-                observed.append(_in_peers(selection, returned, members, constants))
+                observed.append(_in_peers(selection, returned, members))
     return observed
 
 
-def _in_peers(selection: Selection, returned: Returned, members: slice, constants: Constants) -> Observed:
+def _in_peers(selection: Selection, returned: Returned, members: slice) -> Observed:
     runs, view, work = selection.peers.runs, selection.peers.view, returned.assignment.work
     shape, loss = (len(runs), *runs[0].sizes.shape), returned.loss[members]
     # Each member's cell in the tables [runs, clients, tasks], were they flat.

@@ -28,7 +28,7 @@ def advance(runs: Sequence[Run], engines: Engines, began: float) -> tuple[list[P
 
     returned = train_lanes(end_to_end(assignments), engines)
     stepped = aggregate(returned, constants)
-    observed = observe(returned, constants)
+    observed = observe(returned)
     played = outcomes(returned, stepped, observed, constants)
     try:
         played = evaluate(played, engines)
