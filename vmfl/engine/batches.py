@@ -72,8 +72,12 @@ def plan_batches(lanes: Lanes, batch_size: int, *, pad: bool, fewest_rows: int, 
         step, lane, real, begin = (array[real >= fewest_rows] for array in (step, lane, real, begin))
 
     # An entry for each call.
-    opens_call = (np.diff(step, prepend=-1) != 0) | (np.diff(lane, prepend=-1) != 1)
-    heads = np.flatnonzero(opens_call if pad else opens_call | (np.diff(real, prepend=0) != 0))
+    if pad:
+        opens_call = lane == 0
+    else:
+        opens_call = (np.diff(step, prepend=-1) != 0) | (np.diff(lane, prepend=-1) != 1)
+        opens_call |= np.diff(real, prepend=0) != 0
+    heads = np.flatnonzero(opens_call)
     width = np.diff(heads, append=len(lane))
     rows = np.maximum.reduceat(real, heads) if len(heads) else heads
     if pad:
