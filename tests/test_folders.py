@@ -9,9 +9,9 @@ import sys
 import zipfile
 
 import pytest
-import torch
 import yaml
 from same import assert_same_run
+from torch.utils import serialization
 
 import vmfl
 from vmfl.output import folder as folders
@@ -174,7 +174,7 @@ def test_one_flipped_bit_in_a_checkpoint(train):
 
 
 def test_a_checkpoint_has_checksums_though_torch_was_told_to_skip_them(train):
-    with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
+    with serialization.config.patch({"save.compute_crc32": False}):
         folder = train({"rounds": 3}).folder
     assert vmfl.resume(folder, rounds=4, quiet=True).status == "finished"
 

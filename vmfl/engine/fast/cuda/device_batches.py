@@ -16,7 +16,7 @@ from vmfl.engine.indexing import Indexing
 from vmfl.engine.lanes import Lanes, Sorting
 from vmfl.utils.ragged import starts
 
-FEWEST_SAMPLES = 2**15  # in a chunk. NumPy lays out fewer in about the time that it takes to launch the kernels
+FEWEST_SAMPLES = 2**15  # in a chunk: an estimate of where NumPy's work outweighs launching these kernels
 
 
 class OnDevice(Indexing):
