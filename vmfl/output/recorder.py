@@ -3,7 +3,6 @@
 import io
 import platform
 from collections.abc import Callable
-from itertools import repeat
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -102,7 +101,7 @@ class Recorder:
         self.folder.update(status="running", error=None, round=run.state.round, **entries)
 
     def log(self, row: dict[str, float], selection_lines: str) -> None:
-        self._metrics.add(",".join(map(str, map(row.get, self._metrics.columns, repeat("")))) + "\n")
+        self._metrics.add(",".join([str(row.get(name, "")) for name in self._metrics.columns]) + "\n")
         self._selections.add(selection_lines)
         self._board.add_round(row)
 

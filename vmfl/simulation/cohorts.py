@@ -54,11 +54,8 @@ class Cohorts:
         """As the policies have planned them, and as far as the clock lets them get. Each run has so many `groups`."""
         assignment, members = self.assignment, team.members
         keys, clients = [self._lane_keys[place] for place in team.places], assignment.work.clients[members]
-        terms, rounds, sizes = (
-            assignment.terms.take(members),
-            assignment.started[members],
-            assignment.work.sizes[members],
-        )
+        terms, rounds = assignment.terms.take(members), assignment.started[members]
+        sizes = assignment.work.sizes[members]
         lanes = lanes_of(Trainees(team.runs, keys, team.counts, clients, rounds, terms), team.task)
         longest = [run.state.clips[team.task] if run.privacy else np.inf for run in team.runs]
         return replace(

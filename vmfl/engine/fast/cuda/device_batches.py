@@ -4,6 +4,7 @@ The host then has work for each step of each lane, but none for each sample.
 """
 
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import torch
@@ -50,7 +51,7 @@ class DeviceBatches(Acceleration):
     name = "device_batches"
 
     def __init__(self) -> None:
-        self._trainers: dict[ChunkTrainer, ChunkTrainer] = {}
+        self._on_device = cache(lambda trainer: replace(trainer, indexing=OnDevice(trainer.feed.device)))
 
     def claim(self, trainer: ChunkTrainer, lanes: Lanes, sorting: Sorting) -> Claim | None:
         """Data that is streamed must be gathered on the host, which would have to wait for its rows."""
@@ -60,10 +61,8 @@ class DeviceBatches(Acceleration):
     def trainer_for(self, trainer: ChunkTrainer, chunk: Lanes) -> ChunkTrainer:
         if not _is_large(trainer, chunk):
             return trainer
-        if trainer not in self._trainers:
-            self._trainers[trainer] = replace(trainer, indexing=OnDevice(trainer.feed.device))
         self.used = True
-        return self._trainers[trainer]
+        return self._on_device(trainer)
 
 
 def _is_large(trainer: ChunkTrainer, lanes: Lanes) -> bool:
